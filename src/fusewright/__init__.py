@@ -1,0 +1,1 @@
+"""Fusewright: an inference compiler that checks its own work."""

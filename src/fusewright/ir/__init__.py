@@ -1,0 +1,1 @@
+"""The graph: values, nodes, symbolic dimensions, and what an op record is."""

@@ -1,0 +1,234 @@
+"""Values, nodes and graphs. None changes once built: a pass makes a new graph."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fusewright.ir import dims
+from fusewright.ir.dims import Atom, Dim, Shape, Size
+from fusewright.ir.guards import Guard
+from fusewright.ir.op import Array, DType, Op, Type
+from fusewright.ir.text import printable, show_shape
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """A graph input, a constant (it has `data`), or an output of `node`."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+    ranked: bool = True
+    data: Array | None = None
+    known: Array | None = None
+    """The elements, where they follow from constants and shapes. Object dtype if symbolic."""
+    node: Node | None = None
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Size:
+        return dims.prod(self.shape)
+
+    @property
+    def type(self) -> Type:
+        return Type(self.dtype, self.shape, self.ranked)
+
+    @property
+    def scalar(self) -> Any:
+        """The Python number in a one-element constant, or None."""
+        return self.data.item() if self.data is not None and self.data.size == 1 else None
+
+    def __repr__(self) -> str:
+        shape = show_shape(self.shape) if self.ranked else "[...]"
+        return f"{printable(self.name)}: {self.dtype}{shape}"
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    op: Op
+    inputs: tuple[Value, ...]
+    attrs: Mapping[str, Any]
+    names: tuple[str, ...] = ()
+    """The nodes of the user's model that this one stands for."""
+    outputs: tuple[Value, ...] = ()
+    defines: tuple[Atom, ...] = ()
+    """The symbols whose values are read off this node's results."""
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def label(self) -> str:
+        return describe(self.op, self.names)
+
+    @cached_property
+    def symbols(self) -> frozenset[Atom]:
+        """The symbols that must have values before this node can run."""
+        sizes = [size for value in self.outputs for size in value.shape]
+        return dims.symbols_of([*sizes, *sizes_in(self.attrs.values())]) - set(self.defines)
+
+    def with_inputs(self, inputs: Iterable[Value]) -> Node:
+        """A copy that reads other values of the same types."""
+        copy = replace(self, inputs=tuple(inputs))
+        copy.outputs = tuple(replace(value, node=copy) for value in self.outputs)
+        return copy
+
+    def __repr__(self) -> str:
+        return self.label
+
+
+@dataclass(eq=False, repr=False)
+class Graph:
+    """A model: nodes in execution order, between named inputs and outputs."""
+
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: Mapping[str, Value]
+    guards: tuple[Guard, ...] = ()
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    defaults: Mapping[str, Array] = field(default_factory=dict)
+    """Values for the inputs that a caller may leave out."""
+
+    def op_types(self) -> list[str]:
+        """The op of each node, in execution order."""
+        return [node.op.name for node in self.nodes]
+
+    @cached_property
+    def users(self) -> Mapping[Value, Sequence[Node | None]]:
+        """The readers of each value, once per use. None stands for a graph output."""
+        users: defaultdict[Value, list[Node | None]] = defaultdict(list)
+        for node in self.nodes:
+            for value in node.inputs:
+                users[value].append(node)
+        for value in self.outputs.values():
+            users[value].append(None)
+        return users
+
+    @property
+    def constants(self) -> list[Value]:
+        return [value for value, users in self.users.items() if users and value.data is not None]
+
+    @cached_property
+    def symbols(self) -> frozenset[Atom]:
+        """The symbols that the graph uses and none of its nodes defines."""
+        shapes = dims.symbols_of(size for value in self.inputs for size in value.shape)
+        used = shapes.union(*(n.symbols for n in self.nodes), *(g.symbols for g in self.guards))
+        return used.difference(*(node.defines for node in self.nodes))
+
+    def with_nodes(self, nodes: Iterable[Node], outputs: Mapping[str, Value]) -> Graph:
+        """A graph with the same interface, of those `nodes` that `outputs` need."""
+        nodes = list(nodes)
+        needed = _schedule(nodes, outputs.values())
+        lost = {atom for node in set(nodes).difference(needed) for atom in node.defines}
+        guards = tuple(guard for guard in self.guards if lost.isdisjoint(guard.symbols))
+        return replace(self, nodes=needed, outputs=outputs, guards=guards)
+
+    def sources(self, value: Value) -> list[str]:
+        """The names of the graph inputs that `value` is computed from."""
+        reached = {value}.union(*(node.inputs for node in _schedule(self.nodes, [value])))
+        return [source.name for source in self.inputs if source in reached]
+
+    def __str__(self) -> str:
+        return "\n".join(_listing(self))
+
+    def __repr__(self) -> str:
+        return f"<Graph of {len(self.nodes)} nodes, inputs {list(self.inputs)}>"
+
+
+def describe(op: Op, names: Sequence[str]) -> str:
+    return f"{op.name} node {names[0]!r}" if names else f"{op.name} node"
+
+
+def sizes_in(attrs: Iterable[Any]) -> Iterator[Dim]:
+    """The symbolic sizes that attribute values mention."""
+    for attr in attrs:
+        if isinstance(attr, Dim):
+            yield attr
+        elif isinstance(attr, tuple):
+            yield from sizes_in(attr)
+        elif isinstance(attr, Graph):
+            own = {atom for value in attr.inputs for atom in dims.symbols_of(value.shape)}
+            yield from (atom.dim for atom in attr.symbols - own)
+
+
+def map_attrs(
+    attrs: Mapping[str, Any], on_size: Callable[[Dim], Any], on_graph: Callable[[Graph], Any]
+) -> dict[str, Any]:
+    """`attrs` with each symbolic size and each nested graph replaced."""
+
+    def convert(attr: Any) -> Any:
+        if isinstance(attr, Dim):
+            return on_size(attr)
+        if isinstance(attr, Graph):
+            return on_graph(attr)
+        return tuple(map(convert, attr)) if isinstance(attr, tuple) else attr
+
+    return {name: convert(attr) for name, attr in attrs.items()}
+
+
+def _schedule(nodes: Sequence[Node], results: Iterable[Value]) -> tuple[Node, ...]:
+    """The nodes that `results` need, in the given order as far as their dependencies allow."""
+    definers = {atom: node for node in nodes for atom in node.defines}
+
+    def needs(node: Node) -> list[Node]:
+        producers = [value.node for value in node.inputs if value.node]
+        symbols = sorted(node.symbols) if definers else []
+        return producers + [definers[atom] for atom in symbols if atom in definers]
+
+    def post_order(roots: Iterable[Node]) -> list[Node]:
+        order: list[Node] = []
+        seen: set[Node] = set()
+        stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
+        while stack:
+            node, pending = stack[-1]
+            following = next((other for other in pending if other not in seen), None)
+            if following:
+                seen.add(following)
+                stack.append((following, iter(needs(following))))
+            else:
+                stack.pop()
+                order += [node] if node else []
+        return order
+
+    live = set(post_order(value.node for value in results if value.node))
+    return tuple(post_order(node for node in nodes if node in live))
+
+
+def _listing(graph: Graph) -> Iterator[str]:
+    labels = {value: printable(value.name) for value in graph.inputs}
+
+    def operand(value: Value) -> str:
+        if value.data is None:
+            return labels[value]
+        if value.data.size == 1:
+            return printable(str(value.data.reshape(())[()]))
+        return f"{value.dtype}{show_shape(value.shape)}"
+
+    def attribute(attr: Any) -> str:
+        text = f"array{list(attr.shape)}" if isinstance(attr, np.ndarray) else str(attr)
+        return printable(text if len(text) <= 80 else text[:77] + "...")
+
+    for value in graph.inputs:
+        yield f"input {value!r}"
+    for node in graph.nodes:
+        for value in node.outputs:
+            labels[value] = f"%{len(labels) - len(graph.inputs)}"
+        results = ", ".join(repr(replace(value, name=labels[value])) for value in node.outputs)
+        plain = [f"{k}={attribute(v)}" for k, v in node.attrs.items() if not isinstance(v, Graph)]
+        call = f"{printable(node.op.name)}({', '.join([*map(operand, node.inputs), *plain])})"
+        origin = f"  # {printable(node.names[0])}" if node.names else ""
+        yield f"{results} = {call}{origin}"
+        for body in (attr for attr in node.attrs.values() if isinstance(attr, Graph)):
+            yield from (f"    {line}" for line in _listing(body))
+    for name, value in graph.outputs.items():
+        yield f"output {printable(name)} = {operand(value)}"

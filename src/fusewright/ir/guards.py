@@ -1,0 +1,111 @@
+"""What a type rule may demand of sizes. What it cannot prove becomes a guard, checked later."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from fusewright.errors import ModelError
+from fusewright.ir import dims
+from fusewright.ir.dims import Atom, Dim, Shape, Size
+
+Test = Literal["equal", "at_most", "broadcasts_to"]
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A relation between two sizes that must hold for the graph to be valid."""
+
+    test: Test
+    left: Size
+    right: Size
+    what: str = field(compare=False)
+    where: str = field(compare=False)
+
+    @property
+    def symbols(self) -> frozenset[Atom]:
+        return dims.symbols_of([self.left, self.right])
+
+    def holds(self, left: int, right: int) -> bool:
+        if self.test == "at_most":
+            return left <= right
+        return left == right or (self.test == "broadcasts_to" and left == 1)
+
+    def decided(self) -> bool | None:
+        """Whether the guard always or never holds, or None if that depends on the input."""
+        left, right = self.left, self.right
+        if self.test == "at_most":
+            if dims.proves_at_most(left, right):
+                return True
+            return False if dims.proves_at_most(right + 1, left) else None
+        if left == right or (self.test == "broadcasts_to" and left == 1):
+            return True
+        low, high = dims.bounds(left - right)
+        if low <= 0 <= high or (self.test == "broadcasts_to" and dims.may_be_one(left)):
+            return None
+        return False
+
+    def complaint(self, left: Size, right: Size) -> str:
+        expected = {"equal": "", "at_most": "at most ", "broadcasts_to": "1 or "}[self.test]
+        return f"{self.where}: expected {self.what} to be {expected}{right}, got {left}"
+
+    def substitute(self, values: Mapping[Atom, Size]) -> Guard:
+        left, right = (dims.substitute(size, values) for size in (self.left, self.right))
+        return replace(self, left=left, right=right)
+
+
+class Checks:
+    """Handed to a type rule: collects its guards and the symbols that it introduces."""
+
+    def __init__(self, where: str) -> None:
+        self.where = where
+        self.guards: list[Guard] = []
+        self.defines: list[Atom] = []
+
+    def require(self, condition: object, problem: str) -> None:
+        if not condition:
+            raise ModelError(f"{self.where}: {problem}.")
+
+    def add(self, guard: Guard) -> None:
+        verdict = guard.decided()
+        if verdict is False:
+            raise ModelError(guard.complaint(guard.left, guard.right) + ".")
+        if verdict is None:
+            self.guards.append(guard)
+
+    def equal(self, got: Size, expected: Size, what: str) -> Size:
+        """Demand equality, and return the more definite of the two."""
+        self.add(Guard("equal", got, expected, what, self.where))
+        return expected if isinstance(got, Dim) and not isinstance(expected, Dim) else got
+
+    def at_most(self, got: Size, limit: Size, what: str) -> None:
+        self.add(Guard("at_most", got, limit, what, self.where))
+
+    def size(self, got: Size, what: str) -> Size:
+        """Demand that `got` is not negative."""
+        self.at_most(-got, 0, f"the shortfall of {what}")
+        return dims.within(got, 0)
+
+    def axis(self, axis: int, rank: int) -> int:
+        """`axis` counted from the front."""
+        self.require(-rank <= axis < rank, f"axis {axis} does not exist in a rank-{rank} tensor")
+        return axis % rank
+
+    def broadcast(self, *shapes: Shape) -> Shape:
+        result: list[Size] = []
+        for sizes in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
+            length: Size = 1
+            for size in sizes:
+                length = dims.broadcast(length, size)
+            for size in sizes:
+                self.add(Guard("broadcasts_to", size, length, "a broadcast axis", self.where))
+            result.append(length)
+        return tuple(result[::-1])
+
+    def fresh(self, low: int = 0, high: int = dims.MAX_SIZE) -> Dim:
+        """A size that only running the node reveals. It must appear bare in an output type."""
+        size = dims.fresh(low, high)
+        self.defines.extend(size.symbols)
+        return size

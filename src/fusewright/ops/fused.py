@@ -1,0 +1,40 @@
+"""Groups of nodes that run as one kernel. A group is defined by its `body`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fusewright.ir.builder import Builder
+from fusewright.ir.graph import Graph, Node, Value
+from fusewright.ir.guards import Checks
+from fusewright.ir.op import Op, Type, define
+from fusewright.ir.rebuild import splice
+
+
+def _group_type(c: Checks, *inputs: Value, body: Graph) -> list[Type]:
+    c.require([v.type for v in inputs] == [v.type for v in body.inputs], "its body does not fit")
+    return [value.type for value in body.outputs.values()]
+
+
+def _expand_group(b: Builder, *inputs: Value, body: Graph) -> Any:
+    return splice(b, body, inputs)
+
+
+GROUPS: dict[str, Op] = {
+    family: define(f"fused_{family}", infer=_group_type, expand=_expand_group)
+    for family in (
+        "elementwise",
+        "matmul",
+        "conv",
+        "pool",
+        "softmax",
+        "norm",
+        "reduce",
+        "attention",
+    )
+}
+"""They differ in name only, which tells what the body is built around."""
+
+
+def is_group(node: Node) -> bool:
+    return node.op.expand is _expand_group

@@ -1,0 +1,22 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fusewright.ir.graph import Value
+from fusewright.ir.guards import Checks
+from fusewright.ir.op import Type, define
+from fusewright.ops.elementwise import same_dtype
+from fusewright.ops.numpy_math import precise
+
+
+def _matmul_type(c: Checks, a: Value, b: Value) -> Type:
+    """Both operands are matrices or stacks of them: a reader reshapes vectors."""
+    c.require(min(a.rank, b.rank) >= 2, "its inputs must have at least two axes")
+    c.equal(a.shape[-1], b.shape[-2], "the length of the left rows")
+    batch = c.broadcast(a.shape[:-2], b.shape[:-2])
+    return Type(same_dtype(c, a, b), (*batch, a.shape[-2], b.shape[-1]))
+
+
+define("MatMul", infer=_matmul_type, reference=lambda a, b: np.matmul(precise(a), precise(b)))
