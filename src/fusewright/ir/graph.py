@@ -133,6 +133,9 @@ class Graph:
         guards = tuple(guard for guard in self.guards if lost.isdisjoint(guard.symbols))
         return replace(self, nodes=needed, outputs=outputs, guards=guards)
 
+    def with_guards(self, guards: Iterable[Guard]) -> Graph:
+        return replace(self, guards=tuple(guards))
+
     def sources(self, value: Value) -> list[str]:
         """The names of the graph inputs that `value` is computed from."""
         reached = {value}.union(*(node.inputs for node in _schedule(self.nodes, [value])))

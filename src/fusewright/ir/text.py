@@ -12,3 +12,7 @@ def printable(name: str) -> str:
 
 def show_shape(shape: Iterable[object]) -> str:
     return printable(f"[{', '.join(map(str, shape))}]")
+
+
+def interval(low: int, high: int) -> str:
+    return str(low) if low == high else f"{low} to {high}"

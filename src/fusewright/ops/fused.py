@@ -38,3 +38,18 @@ GROUPS: dict[str, Op] = {
 
 def is_group(node: Node) -> bool:
     return node.op.expand is _expand_group
+
+
+FAMILIES = {
+    name: family
+    for family, names in {
+        "matmul": "MatMul packed_matmul",
+        "conv": "Conv conv_nhwc packed_conv depthwise_conv winograd_conv",
+        "pool": "MaxPool AveragePool max_pool_nhwc average_pool_nhwc",
+        "softmax": "Softmax LogSoftmax",
+        "norm": "LayerNormalization RMSNormalization",
+        "reduce": "ReduceSum ReduceMean ReduceProd ReduceMax ReduceMin",
+    }.items()
+    for name in names.split()
+}
+"""The ops that a group can be built around, and the name that each gives it."""

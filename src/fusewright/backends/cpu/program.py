@@ -1,0 +1,177 @@
+"""A graph as the cpu back end runs it: native regions, and NumPy for any node between them."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fusewright.backends.cpu.compiler import KernelInfo, compile_region
+from fusewright.backends.cpu.support import is_native
+from fusewright.codegen.targets import Target
+from fusewright.errors import IndexRangeError
+from fusewright.ir import dims
+from fusewright.ir.dims import Atom, Size
+from fusewright.ir.graph import Graph, Node, Value
+from fusewright.ir.guards import Guard
+from fusewright.ops.evaluator import GuardError, Sizes, input_sizes, locate, run_node
+from fusewright.runtime.loader import Library
+from fusewright.runtime.region import PLANS_KEPT, BadIndexError, Region
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One kernel, or one node that ran in NumPy, in one run."""
+
+    node: Node
+    native: bool
+    seconds: float
+    flops: int
+
+
+class _Guards:
+    """Checks guards once for each combination of their symbols' values."""
+
+    def __init__(self, guards: Sequence[Guard]) -> None:
+        sides = [size for guard in guards for size in (guard.left, guard.right)]
+        self._symbols = symbols = sorted(dims.symbols_of(sides))
+        evaluate = dims.evaluator(symbols, sides)
+
+        def check(values: tuple[int, ...]) -> None:
+            numbers = evaluate(values)
+            for guard, left, right in zip(guards, numbers[::2], numbers[1::2], strict=True):
+                if not guard.holds(left, right):
+                    raise GuardError(guard, left, right)
+
+        self._check = functools.lru_cache(PLANS_KEPT)(check)
+
+    def __call__(self, sizes: Sizes) -> None:
+        self._check(tuple([sizes[atom] for atom in self._symbols]))
+
+
+@dataclass(frozen=True)
+class _Stage:
+    """A region, or else one `node`."""
+
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    region: Region | None = None
+    kernels: tuple[KernelInfo, ...] = ()
+    node: Node | None = None
+    guards: _Guards | None = None
+
+
+class Program:
+    def __init__(
+        self,
+        graph: Graph,
+        target: Target,
+        threads: int,
+        estimate: Callable[[Size], int],
+        compile_body: Callable[[Graph], Program],
+    ) -> None:
+        self.graph, self.target, self._compile_body = graph, target, compile_body
+        self._bodies: weakref.WeakKeyDictionary[Graph, Program] = weakref.WeakKeyDictionary()
+        self._stages: list[_Stage] = []
+        defined_at = {atom: i for i, node in enumerate(graph.nodes) for atom in node.defines}
+        due: dict[Node | None, list[Guard]] = {}
+        for guard in graph.guards:
+            last = max((defined_at.get(atom, -1) for atom in guard.symbols), default=-1)
+            due.setdefault(graph.nodes[last] if last >= 0 else None, []).append(guard)
+        self._guards = _Guards(due[None]) if None in due else None
+
+        for native, run in itertools.groupby(graph.nodes, is_native):
+            nodes = list(run)
+            if native:
+                self._stages.append(self._region(nodes, threads, estimate))
+                continue
+            for node in nodes:
+                guards = _Guards(due[node]) if node in due else None
+                self._stages.append(_Stage(node.inputs, node.outputs, node=node, guards=guards))
+                for body in (attr for attr in node.attrs.values() if isinstance(attr, Graph)):
+                    self._bodies[body] = compile_body(body)
+
+        results = list(graph.outputs.values())
+        last_read = {value: i for i, stage in enumerate(self._stages) for value in stage.inputs}
+        self._spent: list[list[Value]] = [[] for _ in self._stages]
+        for value in last_read.keys() - set(results):
+            self._spent[last_read[value]] += [value] if value.data is None else []
+        fresh = {value for stage in self._stages if stage.region for value in stage.outputs}
+        self._results = [(v, v in fresh and v not in results[:i]) for i, v in enumerate(results)]
+
+    def _region(self, nodes: list[Node], threads: int, estimate: Callable[[Size], int]) -> _Stage:
+        inside = set(nodes)
+        made = (value for node in nodes for value in node.outputs)
+        exported = [value for value in made if not inside.issuperset(self.graph.users[value])]
+        compiled = compile_region(nodes, exported, self.target, estimate)
+        library = Library.of(compiled.module, compiled.routines)
+        region = Region(compiled.layout, library, compiled.weights, threads)
+        return _Stage(compiled.inputs, tuple(exported), region, compiled.kernels)
+
+    def __call__(
+        self,
+        inputs: Sequence[Any],
+        outer: Mapping[Atom, int] | None = None,
+        timings: list[Timing] | None = None,
+    ) -> list[Any]:
+        sizes = input_sizes(self.graph, inputs, outer)
+        if self._guards:
+            self._guards(sizes)
+        values = dict(zip(self.graph.inputs, inputs, strict=True))
+        for stage, spent in zip(self._stages, self._spent, strict=True):
+            arrays = [values.get(value, value.data) for value in stage.inputs]
+            run = self._run_region if stage.region else self._run_node
+            values.update(zip(stage.outputs, run(stage, arrays, sizes, timings), strict=True))
+            for value in spent:
+                del values[value]
+        return [
+            values[value] if fresh else _copied(values.get(value, value.data))
+            for value, fresh in self._results
+        ]
+
+    def _run_region(
+        self, stage: _Stage, arrays: list[Any], sizes: Sizes, timings: list[Timing] | None
+    ) -> list[Any]:
+        region = stage.region
+        assert region
+        dense = [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in arrays]
+        seconds: list[float] | None = None if timings is None else []
+        try:
+            results = region(dense, tuple([sizes[atom] for atom in region.symbols]), seconds)
+        except BadIndexError as bad:
+            gather = stage.kernels[bad.step].lookups[bad.lookup]
+            error = IndexRangeError(bad.index, bad.size)
+            raise locate(error, self.graph, gather, gather.inputs[1:]) from None
+        if timings is not None and seconds is not None:
+            for info, elapsed in zip(stage.kernels, seconds, strict=True):
+                timings.append(Timing(info.node, True, elapsed, dims.evaluate(info.flops, sizes)))
+        return results
+
+    def _run_node(
+        self, stage: _Stage, arrays: list[Any], sizes: Sizes, timings: list[Timing] | None
+    ) -> list[Any]:
+        assert stage.node
+        began = time.perf_counter()
+        results = run_node(self.graph, stage.node, arrays, sizes, self._run_body)
+        if stage.guards:
+            stage.guards(sizes)
+        if timings is not None:
+            timings.append(Timing(stage.node, False, time.perf_counter() - began, 0))
+        return results
+
+    def _run_body(self, body: Graph, inputs: Sequence[Any], outer: Mapping[Atom, int]) -> list[Any]:
+        program = self._bodies.get(body)
+        if program is None:
+            program = self._bodies[body] = self._compile_body(body)
+        return program(inputs, outer)
+
+
+def _copied(result: Any) -> Any:
+    return result.copy() if isinstance(result, np.ndarray) else copy.deepcopy(result)

@@ -1,0 +1,37 @@
+"""Which nodes run on generated kernels. The others run on their NumPy references."""
+
+from __future__ import annotations
+
+from fusewright.codegen.function import Function
+from fusewright.codegen.targets import best_target
+from fusewright.codegen.vector import has_registers_for
+from fusewright.ir.graph import Node
+from fusewright.kernels.elements import apply_formula
+from fusewright.ops.fused import FAMILIES, is_group
+
+
+def is_native(node: Node) -> bool:
+    """Whether a kernel can run `node`, once its weights are packed."""
+    if not all(v.ranked and has_registers_for(v.dtype) for v in (*node.inputs, *node.outputs)):
+        return False
+    if is_group(node):
+        return all(map(is_native, node.attrs["body"].nodes))
+    if node.op.formula:
+        return _has_vector_form(node)
+    family = FAMILIES.get(node.op.name, "conv" if node.op.name == "ConvTranspose" else None)
+    if family is None:
+        return bool(node.op.index)
+    if family == "conv" and not all(isinstance(n, int) and n for n in node.inputs[1].shape):
+        return False
+    kinds = "biuf" if family == "reduce" else "iuf" if "max" in node.op.name.lower() else "f"
+    return node.output.dtype.kind in kinds
+
+
+def _has_vector_form(node: Node) -> bool:
+    """Try the formula: it may need a function that vector code lacks, for these dtypes."""
+    f = Function(best_target(), [value.dtype for value in node.inputs])
+    try:
+        apply_formula(node, f.parameters)
+    except (NotImplementedError, AttributeError, TypeError):
+        return False
+    return True

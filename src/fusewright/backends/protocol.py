@@ -1,0 +1,34 @@
+"""What a back end is."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from fusewright.ir.graph import Graph, Node
+from fusewright.passes.pipeline import Context, Pass
+
+Executable: TypeAlias = Callable[[Sequence[Any]], list[Any]]
+"""From the graph's inputs, in order and already checked, to new arrays for its outputs."""
+
+
+class Backend(ABC):
+    """Something that runs graphs. A subclass needs a `name` and `prepare`."""
+
+    name: str
+
+    def default_passes(self) -> Sequence[Pass]:
+        """What runs unless the user names other passes."""
+        return ()
+
+    def pipeline(self, chosen: Sequence[Pass]) -> Sequence[Pass]:
+        """The `chosen` passes, with any that this back end cannot do without."""
+        return chosen
+
+    def can_fuse(self, node: Node) -> bool:
+        return True
+
+    @abstractmethod
+    def prepare(self, graph: Graph, *, threads: int, context: Context) -> Executable:
+        """Make `graph`, which has been through the pipeline, ready to run."""

@@ -1,0 +1,86 @@
+"""Instruction sets. Supporting another one means adding a record here."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from fusewright.errors import InputError, UnsupportedError
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    arch: str
+    features: tuple[str, ...]
+    lanes: int
+    """How many float32 numbers a vector register holds."""
+    registers: int
+    tile_rows: tuple[int, ...]
+    """The height of a matrix tile that is 1, 2, ... vectors wide."""
+    unroll: int
+    """How many steps of a tile's inner loop share one branch."""
+    cache_bytes: int
+    """How much of a core's own cache a kernel may count on."""
+
+    @property
+    def masked_stores(self) -> bool:
+        """Whether storing part of a vector is as cheap as storing all of it."""
+        return "avx512vl" in self.features
+
+    def runs_here(self) -> bool:
+        arch, features = _host()
+        return self.arch == arch and features.issuperset(self.features)
+
+    def on_this_machine(self) -> Target:
+        """Itself, or else its tiling in this machine's instructions: LLVM splits wide vectors."""
+        if self.runs_here():
+            return self
+        best = best_target()
+        return replace(self, arch=best.arch, features=best.features)
+
+
+_SSE4 = ("sse4.1", "sse4.2")
+_AVX2 = (*_SSE4, "avx2", "fma", "f16c", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("avx512", "x86_64", _AVX512, 16, 32, (12, 10, 8, 6), 2, 1 << 20),
+        Target("avx2", "x86_64", _AVX2, 8, 16, (10, 6), 4, 1 << 19),
+        Target("sse4", "x86_64", _SSE4, 4, 16, (8, 5), 4, 1 << 18),
+        Target("neon", "aarch64", ("neon",), 4, 32, (12, 10, 7, 5), 2, 1 << 19),
+    )
+}
+"""The best first."""
+
+
+@cache
+def _host() -> tuple[str, frozenset[str]]:
+    arch = llvm.get_process_triple().split("-")[0].replace("arm64", "aarch64")
+    if arch == "aarch64":
+        return arch, frozenset(["neon"])  # It is part of the base architecture.
+    return arch, frozenset(name for name, has in llvm.get_host_cpu_features().items() if has)
+
+
+def best_target() -> Target:
+    for target in TARGETS.values():
+        if target.runs_here():
+            return target
+    raise UnsupportedError(
+        'The cpu back end needs x86-64 with SSE4.2, or 64-bit Arm. Use backend="reference" here.'
+    )
+
+
+def current_target() -> Target:
+    """The best target of this machine, unless FUSEWRIGHT_TARGET names another."""
+    name = os.environ.get("FUSEWRIGHT_TARGET", "").strip().lower().replace("-", "")
+    if not name:
+        return best_target()
+    if name not in TARGETS:
+        raise InputError(f"FUSEWRIGHT_TARGET is {name!r}. Set it to one of: {', '.join(TARGETS)}.")
+    return TARGETS[name].on_this_machine()

@@ -1,0 +1,1 @@
+"""Compiling a model into an engine, and running it."""

@@ -1,0 +1,24 @@
+"""The kernels, written once in the notation of `codegen` for every target."""
+
+from collections.abc import Callable
+
+from fusewright.kernels import elementwise, product, reduction, rows, window
+from fusewright.kernels.kernel import Kernel
+
+GENERATORS: dict[str, Callable[[Kernel], None]] = {
+    "packed_matmul": product.matmul,
+    "packed_conv": product.conv,
+    "depthwise_conv": window.depthwise,
+    "max_pool_nhwc": window.max_pool,
+    "average_pool_nhwc": window.average_pool,
+    "Softmax": rows.softmax,
+    "LogSoftmax": rows.softmax,
+    "LayerNormalization": rows.normalization,
+    "RMSNormalization": rows.normalization,
+    **dict.fromkeys(reduction.COMBINE, reduction.reduce),
+}
+"""For each op that a group can be built around, what writes the group's kernel."""
+
+
+def generate(k: Kernel) -> None:
+    (GENERATORS[k.anchor.op.name] if k.has_anchor else elementwise.elementwise)(k)

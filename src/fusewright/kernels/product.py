@@ -1,0 +1,226 @@
+"""Matrix products and convolutions: rows of the left operand times panels of the right."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from fusewright.codegen.memory import Pointer
+from fusewright.codegen.vector import I64
+from fusewright.ir import dims
+from fusewright.ir.dims import Size
+from fusewright.ir.expr import Index, Read, broadcast_index, flatten, unflatten
+from fusewright.kernels.elements import element, finish, linear, prefetch_row, trace
+from fusewright.kernels.kernel import THREADS, Kernel, share
+from fusewright.kernels.tile import Tile
+from fusewright.ops.window import window_axes
+
+TASK_FLOPS = 1 << 18
+"""Below this, a task is not worth handing to another thread."""
+
+
+@dataclass(frozen=True)
+class Product:
+    """`batches` independent products, of [rows, taps * depth] by [taps * depth, columns]."""
+
+    batches: Size
+    rows: Size
+    taps: int
+    depth: Size
+    columns: Size
+    left: Callable[[Size, Size, Size], Iterator[tuple[Size, Pointer]]]
+    """For a batch, a row, and the row's place in its tile: each tap and its `depth` numbers."""
+    panels: Callable[[Size], Size]
+    """Which set of panels a batch uses."""
+    corner: Callable[[Size], tuple[Size, Size]]
+    """The row and column of the result at which a batch starts."""
+
+
+def tile_of(k: Kernel) -> Tile:
+    panels = k.anchor.inputs[1]
+    return Tile.of_width(k.target, panels.dtype, dims.static(panels.shape[-1:])[0])
+
+
+def _row_blocks(k: Kernel, p: Product, tile: Tile, tiles: Size, panels: Size) -> tuple[Size, int]:
+    """Into how many blocks to cut the rows, and the most tiles in one.
+
+    A panel is fetched once for each block, so large weights want tall blocks. Small ones stay in
+    cache anyway, and short blocks then keep the left operand there too.
+    """
+    weight_bytes = k.estimate(p.taps * p.depth * panels) * tile.width * tile.dtype.itemsize
+    most = (96 if 2 * weight_bytes <= k.target.cache_bytes else 288) // tile.rows
+    needed = dims.ceildiv(tiles, most)
+    others = p.batches * panels
+    # With few tasks, each thread must get the same number of them.
+    uneven = dims.minimum(others * needed % THREADS, 1) * dims.clamp(
+        16 * THREADS - others * needed, 0, 1
+    )
+    rounded = needed + uneven * (dims.ceildiv(needed, THREADS) * THREADS - needed)
+    worth = 2 * p.rows * p.taps * p.depth * tile.width // TASK_FLOPS
+    return dims.within(
+        dims.maximum(needed, dims.minimum(rounded, dims.minimum(worth, tiles))), 0
+    ), most
+
+
+def _chunks(k: Kernel, p: Product, tile: Tile) -> tuple[Size, Size]:
+    """Into how many runs to cut the taps and the depth, so that a piece of a panel stays cached."""
+    steps = k.target.cache_bytes // 4 // (tile.width * tile.dtype.itemsize)
+    if dims.proves_at_most(p.depth, steps):
+        return math.ceil(p.taps / (steps // max(dims.bounds(p.depth)[1], 1))), 1
+    return p.taps, dims.maximum(dims.ceildiv(p.depth, steps), 1)
+
+
+def multiply(k: Kernel, p: Product) -> None:
+    tile = tile_of(k)
+    tiles, panels = dims.ceildiv(p.rows, tile.rows), dims.ceildiv(p.columns, tile.width)
+    blocks, most_tiles = _row_blocks(k, p, tile, tiles, panels)
+    tap_chunks, depth_chunks = _chunks(k, p, tile)
+    chunks, tile_size = tap_chunks * depth_chunks, tile.rows * tile.width
+    k.flops = 2 * p.batches * p.rows * p.taps * p.depth * p.columns
+
+    batch, block, panel = k.task(p.batches, blocks, panels)
+    table = k.scratch(I64, p.taps * tile.rows)
+    sums = k.scratch(tile.dtype, tile_size * (1 if chunks == 1 else most_tiles))
+    first_tile, tile_count = map(k.settle, share(tiles, blocks, block))
+    top, left = p.corner(batch)
+    column = panel * tile.width
+    width = (
+        tile.width if p.columns % tile.width == 0 else dims.minimum(tile.width, p.columns - column)
+    )
+    steps_before = (p.panels(batch) * panels + panel) * p.taps * p.depth
+
+    with k.loop(chunks) as chunk:
+        tap_chunk, depth_chunk = unflatten(chunk, (tap_chunks, depth_chunks))
+        first_tap, taps = map(k.settle, share(p.taps, tap_chunks, tap_chunk))
+        first_step, depth = map(k.settle, share(p.depth, depth_chunks, depth_chunk))
+        right = (
+            k.buffer(k.anchor.inputs[1])
+            + (steps_before + first_tap * p.depth + first_step) * tile.width
+        )
+        last = k.less(chunks - 2, chunk)
+        with k.loop(tile_count) as t:
+            first_row, height = map(k.settle, share(p.rows, tiles, first_tile + t))
+            with k.loop(height) as r:
+                for tap, pointer in p.left(batch, first_row + r, r):
+                    (table + (tap * tile.rows + r)).store_pointer(pointer + first_step)
+                with k.when(last):
+                    prefetch_row(k, top + first_row + r, left + column, tile.width)
+            out = sums if chunks == 1 else sums + t * tile_size
+            ahead = tile.spread(right + taps * depth * tile.width, taps * depth, t, tile_count)
+            entries = table + first_tap * tile.rows
+            tile.multiply(
+                k,
+                out,
+                entries,
+                right,
+                rows=height,
+                depth=depth,
+                taps=taps,
+                resume=chunk,
+                ahead=ahead,
+            )
+            with k.when(last):
+                finish_tile(k, tile, out, top + first_row, height, left + column, width, p.columns)
+
+
+def finish_tile(
+    k: Kernel,
+    tile: Tile,
+    sums: Pointer,
+    top: Size,
+    rows: Size,
+    left: Size,
+    width: Size,
+    columns: Size,
+) -> None:
+    """Finish `rows` by `width` sums. Only the last panel of `columns` can be narrow."""
+    full = bool(columns % tile.width == 0)
+    narrow = dims.proves_at_most(columns, tile.width - 1)
+    for whole in k.branches(full if full or narrow else k.less(tile.width - 1, width)):
+        with k.loop(rows) as r:
+            for span in k.spans(tile.width if whole else columns % tile.width, left, tile.lanes):
+                computed = (sums + (r * tile.width + span.start - left)).load(span.lanes)
+                finish(k, top + r, span, computed)
+
+
+def matmul(k: Kernel) -> None:
+    a, panels = k.anchor.inputs
+    *batch_shape, rows, columns = k.anchor.output.shape
+    stacked = dims.prod(panels.shape[:-3]) != 1
+    depth = a.shape[-1]
+    staged = k.scratch(a.dtype, tile_of(k).rows * depth) if a.node in k.pointwise else None
+
+    def left(batch: Size, row: Size, place: Size) -> Iterator[tuple[Size, Pointer]]:
+        if stacked:
+            outer = broadcast_index(unflatten(batch, batch_shape), tuple(batch_shape), a.shape[:-2])
+            at = (*outer, row)
+        else:
+            at = unflatten(row, a.shape[:-1])
+        yield 0, _row_of(k, at, staged and staged + place * depth)
+
+    def panel_set(batch: Size) -> Size:
+        at = broadcast_index(unflatten(batch, batch_shape), tuple(batch_shape), panels.shape[:-3])
+        return flatten(at, panels.shape[:-3]) if stacked else 0
+
+    count = dims.prod(batch_shape)
+    batches, rows = (count, rows) if stacked else (1, count * rows)
+    multiply(k, Product(batches, rows, 1, depth, columns, left, panel_set, lambda i: (i * rows, 0)))
+
+
+def _row_of(k: Kernel, at: Index, staged: Pointer | None) -> Pointer:
+    """A row of the left operand: in place if it lies in memory, or else computed into `staged`."""
+    a = k.anchor.inputs[0]
+    if staged is None:
+        return k.at(a, *at, 0)
+    position = dims.fresh(0, max(dims.bounds(a.shape[-1])[1] - 1, 0))
+    source = trace(k, a, (*at, position))
+    if isinstance(source, Read):
+        stride, base = linear(k.offset(source.value, source.at), position)
+        if stride == 1:
+            return k.buffer(source.value) + base
+    for span in k.spans(a.shape[-1]):
+        span.store(staged + span.start, element(k, a, (*at, span.position), span))
+    return staged
+
+
+@contextmanager
+def grid(k: Kernel, counts: Sequence[Size]) -> Iterator[Index]:
+    """Nested loops."""
+    with ExitStack() as loops:
+        yield tuple(loops.enter_context(k.loop(count)) for count in counts)
+
+
+def conv(k: Kernel) -> None:
+    """A group is a batch, and each pixel of the result is a row."""
+    x, attrs = k.anchor.inputs[0], k.anchor.attrs
+    filters, channels, *kernel = attrs["filters"]
+    axes = window_axes(x.shape[1:-1], kernel, **attrs)
+    pixels, each = k.anchor.output.shape[:-1], filters // attrs["group"]
+    inner = axes[-1]
+    # Where neighbouring pixels are neighbours in memory, a row of the window is one long tap.
+    if (inner.dilation, inner.before, inner.after, k.pitch(x)) == (1, 0, 0, channels):
+        kernel[-1], depth = 1, kernel[-1] * channels
+    else:
+        depth = channels
+
+    def left(group: Size, row: Size, place: Size) -> Iterator[tuple[Size, Pointer]]:
+        image, *pixel = unflatten(row, pixels)
+        with grid(k, kernel) as tap:
+            source = [axis.source(i, j) for axis, i, j in zip(axes, pixel, tap, strict=True)]
+            pointer = k.at(x, image, *source, group * channels)
+            for axis, position in zip(axes, source, strict=True):
+                if (axis.before, axis.after) != (0, 0):
+                    pointer = pointer.otherwise(
+                        k.inside(position, axis.size), k.zeros(x.dtype, depth)
+                    )
+            yield flatten(tap, kernel), pointer
+
+    rows, taps = dims.prod(pixels), math.prod(kernel)
+    multiply(
+        k,
+        Product(
+            attrs["group"], rows, taps, depth, each, left, lambda g: g, lambda g: (0, g * each)
+        ),
+    )

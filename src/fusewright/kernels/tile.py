@@ -1,0 +1,131 @@
+"""The one routine that does the arithmetic of every product: a tile held in registers.
+
+    out[rows, width] (+)= sum over taps and depth of  table[tap][row][d] * panel[tap, d, :]
+
+The left operand comes as a table of row pointers, so a convolution needs no im2col buffer and
+any strided view can be an operand. The tile is stored to cache-resident scratch, where the calling
+kernel finishes it. That costs a few cycles a tile, and lets all kernels share this code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fusewright.codegen.function import Function
+from fusewright.codegen.memory import CACHE_LINE, Pointer, Variable
+from fusewright.codegen.object_code import Module
+from fusewright.codegen.targets import Target
+from fusewright.codegen.vector import F32, F64, I64, U8, fma
+from fusewright.ir import dims
+from fusewright.ir.dims import Size
+from fusewright.ir.op import DType
+from fusewright.kernels.kernel import Kernel
+
+
+@dataclass(frozen=True)
+class Tile:
+    dtype: DType
+    lanes: int
+    vectors: int
+    rows: int
+
+    @classmethod
+    def of_width(cls, target: Target, dtype: DType, width: int) -> Tile:
+        lanes = target.lanes * 4 // dtype.itemsize
+        return cls(dtype, lanes, width // lanes, target.tile_rows[width // lanes - 1])
+
+    @classmethod
+    def choices(cls, target: Target, dtype: DType) -> list[Tile]:
+        lanes = target.lanes * 4 // dtype.itemsize
+        return [cls(dtype, lanes, i + 1, rows) for i, rows in enumerate(target.tile_rows)]
+
+    @classmethod
+    def best(cls, target: Target, dtype: DType, columns: int) -> Tile:
+        """The shape that wastes the least on a result with this many columns."""
+
+        def cost(tile: Tile) -> float:
+            products, loads = tile.rows * tile.vectors, tile.rows + tile.vectors
+            padded = -(-max(columns, 1) // tile.width) * tile.width
+            return padded * (max(products, loads * 1.2) + 0.1 * loads) / products
+
+        return min(cls.choices(target, dtype), key=cost)
+
+    @property
+    def width(self) -> int:
+        return self.lanes * self.vectors
+
+    @property
+    def name(self) -> str:
+        return f"tile_{self.dtype.name}_{self.vectors}"
+
+    def multiply(
+        self,
+        k: Kernel,
+        out: Pointer,
+        table: Pointer,
+        panel: Pointer,
+        *,
+        rows: Size,
+        depth: Size,
+        taps: Size = 1,
+        resume: Size = 0,
+        out_pitch: Size | None = None,
+        ahead: tuple[Pointer, Size] | None = None,
+    ) -> None:
+        """Call the routine. It starts from `out` if `resume` is not 0, and from zeros otherwise.
+
+        `ahead` is memory to prefetch meanwhile, and by how many bytes to advance at each step.
+        """
+        k.routines.add(self.name)
+        pitch = self.width if out_pitch is None else out_pitch
+        k.call(self.name, out, table, panel, depth, taps, rows, resume, pitch, *(ahead or (out, 0)))
+
+    def spread(self, block: Pointer, steps: Size, tile: Size, tiles: Size) -> tuple[Pointer, Size]:
+        """The part of a panel's `block` that one of `tiles` tiles of `steps` steps prefetches."""
+        row_bytes = self.width * self.dtype.itemsize
+        stride = dims.minimum(dims.ceildiv(row_bytes, tiles), CACHE_LINE)
+        return block.of(U8) + tile * steps * stride, stride
+
+
+def _places(
+    f: Function, tile: Tile, sums: dict[tuple[int, int], Variable], out: Pointer, pitch: Size
+) -> Iterator[tuple[Variable, Pointer]]:
+    rows = f.cursor(out.of(tile.dtype))
+    for (_, v), total in sums.items():
+        yield total, rows.advance(pitch if v == tile.vectors - 1 else 0) + v * tile.lanes
+
+
+def library(target: Target, name: str) -> Module:
+    """The routine with this name, for any number of rows up to the tile's."""
+    tile = next(t for dtype in (F32, F64) for t in Tile.choices(target, dtype) if t.name == name)
+    f = Function(target, [None, None, None, I64, I64, I64, I64, I64, None, I64])
+    out, table, panel, *sizes, ahead, stride = f.parameters
+    depth, taps, rows, resume, pitch = (f.name(size, 0) for size in sizes)
+    for height in f.cases(rows, range(1, tile.rows + 1)):
+        zero = f.constant(0, tile.dtype, tile.lanes)
+        sums = {(r, v): f.variable(zero) for r in range(height) for v in range(tile.vectors)}
+        with f.when(f.less(0, resume)):
+            for total, place in _places(f, tile, sums, out, pitch):
+                total.set(place.load(tile.lanes))
+        right, later = f.cursor(panel.of(tile.dtype)), f.cursor(ahead)
+        with f.loop(taps) as tap:
+            entries = table.of(I64) + tap * tile.rows
+            left = [(entries + r).load_pointer(tile.dtype) for r in range(height)]
+            unroll = target.unroll if 2 * height > tile.rows else 1
+            rounds = [(depth // unroll, unroll, 0), (depth % unroll, 1, depth - depth % unroll)]
+            for count, steps, start in rounds[: 1 + (unroll > 1)]:
+                with f.loop(count, step=steps, start=start) as d:
+                    for step in range(steps):
+                        later.advance(stride).prefetch(nearest=False)
+                        row = right.advance(tile.width)
+                        b = [(row + v * tile.lanes).load(tile.lanes) for v in range(tile.vectors)]
+                        for r in range(height):
+                            a = (left[r] + d + step).load().splat(tile.lanes)
+                            for v in range(tile.vectors):
+                                sums[r, v].set(fma(a, b[v], sums[r, v].get()))
+        for total, place in _places(f, tile, sums, out, pitch):
+            place.store(total.get())
+    module = Module(target)
+    module.add(f, name)
+    return module

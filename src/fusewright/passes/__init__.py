@@ -1,0 +1,25 @@
+"""Graph passes that suit any back end, and the machinery that runs them."""
+
+from fusewright.passes.activations import GELU, HARD_SWISH
+from fusewright.passes.folding import COMMON_SUBEXPRESSIONS, FOLD_CONSTANTS
+from fusewright.passes.grouping import FUSE_ELEMENTWISE, FUSE_EPILOGUES
+from fusewright.passes.layer_norm import LAYER_NORM
+from fusewright.passes.scales import FOLD_BATCH_NORM, FOLD_SCALES
+from fusewright.passes.simplify import SIMPLIFY
+
+CLEAN_UP = (
+    FOLD_CONSTANTS,
+    SIMPLIFY,
+    COMMON_SUBEXPRESSIONS,
+    LAYER_NORM,
+    GELU,
+    HARD_SWISH,
+    FOLD_BATCH_NORM,
+    FOLD_SCALES,
+)
+"""These leave core ops and named fusions. A back end's own lowering follows them."""
+
+GROUPING = (FUSE_EPILOGUES, FUSE_ELEMENTWISE)
+"""These come last: they decide which nodes share a kernel."""
+
+PORTABLE = CLEAN_UP + GROUPING

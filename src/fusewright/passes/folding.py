@@ -1,0 +1,91 @@
+"""Constant folding, shape folding and common subexpressions.
+
+Dead code needs no pass: a graph never holds a node that its outputs do not need.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusewright.ir.builder import KNOWN_LIMIT, Builder
+from fusewright.ir.graph import Graph, Node, Value
+from fusewright.ir.rebuild import copy_node, rebuild
+from fusewright.passes.pipeline import Context, Pass
+
+
+def _fold_constants(graph: Graph, context: Context) -> Graph:
+    def settle(b: Builder, value: Value) -> Value:
+        """Arithmetic on shapes becomes a single node that holds its symbolic result."""
+        if value.known is None or not value.node or value.node.defines:
+            return value
+        if value.known.dtype != object:
+            return b.constant(value.known)
+        if value.node.op.name == "Sizes":
+            return value
+        context.fired["fold_constants.shape"] += 1
+        return b.sizes(value.known, value.dtype)
+
+    def visit(b: Builder, node: Node) -> Sequence[Value]:
+        results = node.op.resolve(b, *node.inputs, **node.attrs) if node.op.resolve else None
+        if results is None:
+            results = copy_node(b, node)
+        else:
+            resolved.append(node)
+        results = [
+            settle(b, value) for value in ([results] if isinstance(results, Value) else results)
+        ]
+        context.fired["fold_constants.constant"] += all(v.data is not None for v in results)
+        return results
+
+    while True:
+        resolved: list[Node] = []
+        graph = rebuild(graph, visit, fold=True)
+        if not resolved:
+            return graph
+
+
+def _identity(thing: Any) -> Hashable:
+    """Equal for attributes or operands that are certain to be interchangeable."""
+    if isinstance(thing, Value) and thing.data is not None:
+        thing = thing.data
+    if isinstance(thing, np.ndarray):
+        small = thing.size <= KNOWN_LIMIT and thing.dtype != object
+        return (thing.dtype, thing.shape, thing.tobytes()) if small else id(thing)
+    if isinstance(thing, tuple):
+        return tuple(map(_identity, thing))
+    if isinstance(thing, float):
+        return thing.hex()
+    return thing if isinstance(thing, Hashable) else id(thing)
+
+
+def is_random(node: Node) -> bool:
+    bodies = (attr for attr in node.attrs.values() if isinstance(attr, Graph))
+    return node.op.folding == "random" or any(is_random(n) for body in bodies for n in body.nodes)
+
+
+def _common_subexpressions(graph: Graph, context: Context) -> Graph:
+    first: dict[Hashable, Node] = {}
+    current: dict[Value, Value] = {}
+    nodes = []
+    for original in graph.nodes:
+        node = original.with_inputs(current.get(value, value) for value in original.inputs)
+        attrs = frozenset((name, _identity(attr)) for name, attr in node.attrs.items())
+        key = (node.op, _identity(node.inputs), attrs, len(node.outputs))
+        kept = node if node.defines or is_random(node) else first.setdefault(key, node)
+        if kept is node:
+            nodes.append(node)
+        else:
+            context.fired["common_subexpressions.merge"] += 1
+        current.update(zip(original.outputs, kept.outputs, strict=True))
+    return graph.with_nodes(nodes, {name: current.get(v, v) for name, v in graph.outputs.items()})
+
+
+FOLD_CONSTANTS = Pass(
+    "fold_constants", _fold_constants, "Sizes", ("fold_constants.constant", "fold_constants.shape")
+)
+COMMON_SUBEXPRESSIONS = Pass(
+    "common_subexpressions", _common_subexpressions, "", ("common_subexpressions.merge",)
+)

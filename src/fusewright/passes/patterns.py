@@ -1,0 +1,152 @@
+"""Patterns over values, and the search for the ways in which one matches.
+
+In a pattern, a string matches any value and captures it under that name (a name used twice must
+be one value), and a number matches a one-element constant that equals it to within rounding.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import EllipsisType
+from typing import TypeAlias
+
+from fusewright.ir.graph import Node, Value
+from fusewright.ir.op import Op
+
+Pattern: TypeAlias = "str | float | Leaf | Either | Call"
+
+
+@dataclass(frozen=True)
+class Leaf:
+    name: str
+    test: Callable[[Value], object]
+
+
+@dataclass(frozen=True)
+class Either:
+    options: tuple[Pattern, ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    ops: Collection[str] | Callable[[Op], object]
+    operands: tuple[Pattern | EllipsisType, ...]
+    name: str
+    shared: bool
+
+    def accepts(self, op: Op) -> bool:
+        return bool(self.ops(op)) if callable(self.ops) else op.name in self.ops
+
+
+def op(
+    ops: str | Callable[[Op], object],
+    *operands: Pattern | EllipsisType,
+    name: str = "",
+    shared: bool = False,
+) -> Call:
+    """The output of a node. `ops` is a test, or names with spaces between them.
+
+    A last operand of `...` allows any further ones. Commutative ops match in either order, and
+    Add or Mul with three or more operands matches a chain with any bracketing. A `shared` node may
+    have other readers: it stays in the graph for them.
+    """
+    return Call(ops.split() if isinstance(ops, str) else ops, operands, name, shared)
+
+
+def constant(name: str) -> Leaf:
+    return Leaf(name, lambda value: value.data is not None)
+
+
+def scalar(name: str) -> Leaf:
+    return Leaf(name, lambda value: value.scalar is not None)
+
+
+def either(*options: Pattern) -> Either:
+    return Either(options)
+
+
+@dataclass(frozen=True)
+class Match:
+    captures: Mapping[str, Value]
+    consumed: tuple[Node, ...] = ()
+    """The matched nodes that are not shared, the root first."""
+
+
+def matches(pattern: Pattern, value: Value, found: Match) -> Iterator[Match]:
+    """Each extension of `found` under which `pattern` matches `value`."""
+    match pattern:
+        case str():
+            yield from _capture(pattern, value, found)
+        case Leaf(name, test):
+            if test(value):
+                yield from _capture(name, value, found)
+        case Either(options):
+            for option in options:
+                yield from matches(option, value, found)
+        case Call():
+            yield from _match_call(pattern, value, found)
+        case _:
+            tolerance = 1e-3 if value.dtype.itemsize == 2 else 2e-7
+            exact = float(pattern).is_integer()
+            if isinstance(value.scalar, int | float) and math.isclose(
+                value.scalar, pattern, rel_tol=0 if exact else tolerance
+            ):
+                yield found
+
+
+def root_accepts(pattern: Pattern, root: Op) -> bool:
+    if isinstance(pattern, Either):
+        return any(root_accepts(option, root) for option in pattern.options)
+    return isinstance(pattern, Call) and pattern.accepts(root)
+
+
+def _capture(name: str, value: Value, found: Match) -> Iterator[Match]:
+    if not name or found.captures.get(name) is value:
+        yield found
+    elif name not in found.captures:
+        yield replace(found, captures={**found.captures, name: value})
+
+
+def _match_call(pattern: Call, value: Value, found: Match) -> Iterator[Match]:
+    node = value.node
+    if node is None or value is not node.output or not pattern.accepts(node.op):
+        return
+    operands = [p for p in pattern.operands if not isinstance(p, EllipsisType)]
+    open_ended = len(operands) < len(pattern.operands)
+    chain = node.op.name in ("Add", "Mul") and len(operands) > 2
+    for named in _capture(pattern.name, value, found):
+        for nodes, inputs in _chains(node, len(operands)) if chain else [((node,), node.inputs)]:
+            if len(inputs) == len(operands) or (open_ended and len(inputs) > len(operands)):
+                consumed = tuple(dict.fromkeys(named.consumed + (() if pattern.shared else nodes)))
+                free_order = node.op.commutative and operands
+                orders = dict.fromkeys(itertools.permutations(inputs)) if free_order else [inputs]
+                for order in orders:
+                    yield from _match_all(operands, order, replace(named, consumed=consumed))
+
+
+def _match_all(
+    patterns: Sequence[Pattern], values: Sequence[Value], found: Match
+) -> Iterator[Match]:
+    if not patterns:
+        yield found
+        return
+    for extended in matches(patterns[0], values[0], found):
+        yield from _match_all(patterns[1:], values[1:], extended)
+
+
+def _chains(node: Node, count: int) -> Iterator[tuple[tuple[Node, ...], tuple[Value, ...]]]:
+    """The ways to read `node` as a tree of its own op with `count` leaves."""
+
+    def side(value: Value, leaves: int) -> Iterator[tuple[tuple[Node, ...], tuple[Value, ...]]]:
+        if leaves == 1:
+            yield (), (value,)
+        elif value.node and value.node.op is node.op:
+            yield from _chains(value.node, leaves)
+
+    left, right = node.inputs
+    for split in range(1, count):
+        for (a, x), (b, y) in itertools.product(side(left, split), side(right, count - split)):
+            yield (node, *a, *b), (*x, *y)

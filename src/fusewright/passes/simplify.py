@@ -1,0 +1,107 @@
+"""Local identities: nodes that do nothing, chains that merge, and cheaper spellings."""
+
+from __future__ import annotations
+
+import math
+
+from fusewright.ir.builder import Builder
+from fusewright.ir.graph import Node, Value
+from fusewright.passes.patterns import Leaf, either, op, scalar
+from fusewright.passes.rewrite import producer, require, rewrite_pass, rule
+
+
+def _all(number: int) -> Leaf:
+    def test(value: Value) -> bool:
+        data = value.data
+        if data is None or not data.size or data.flat[0] != number:
+            return False
+        return bool((data == number).all())
+
+    return Leaf("", test)
+
+
+@rule(op("Reshape Expand Pad Cast ReduceSum ReduceMean ReduceProd ReduceMax ReduceMin", "x", ...))
+def same_type(b: Builder, root: Node, x: Value) -> Value | None:
+    return x if x.type == root.output.type else None
+
+
+@rule(op("Slice", "x"))
+def whole_slice(b: Builder, root: Node, x: Value) -> Value | None:
+    forwards = all(step == 1 for step in root.attrs["steps"])
+    return x if forwards and x.shape == root.output.shape else None
+
+
+@rule(op("Concat", ...))
+def empty_parts(b: Builder, root: Node) -> Value | None:
+    parts = [x for x in root.inputs if x.shape[root.attrs["axis"]] != 0]
+    if len(parts) == 1:
+        return parts[0]
+    return b.Concat(*parts, **root.attrs) if 1 < len(parts) < len(root.inputs) else None
+
+
+@rule(either(op("Add Sub", "x", _all(0)), op("Mul Div Pow", "x", _all(1))))
+def neutral_operand(b: Builder, x: Value) -> Value:
+    return x
+
+
+@rule(op("Reshape", op("Reshape", "x", shared=True)))
+def merge_reshapes(b: Builder, root: Node, x: Value) -> Value:
+    return b.Reshape(x, shape=root.output.shape)
+
+
+@rule(op("Transpose", op("Transpose", "x", name="inner", shared=True)))
+def merge_transposes(b: Builder, root: Node, x: Value, inner: Value) -> Value:
+    perm = [producer(inner).attrs["perm"][axis] for axis in root.attrs["perm"]]
+    return x if perm == sorted(perm) else b.Transpose(x, perm=perm)
+
+
+@rule(op("Transpose", "x"))
+def transpose_in_place(b: Builder, root: Node, x: Value) -> Value | None:
+    """Moving axes of length 1 moves no data."""
+    moved = [axis for axis in root.attrs["perm"] if x.shape[axis] != 1]
+    return b.Reshape(x, shape=root.output.shape) if moved == sorted(moved) else None
+
+
+@rule(op("Pow", "x", scalar("exponent")))
+def small_power(b: Builder, x: Value, exponent: Value) -> Value | None:
+    if x.dtype.kind != "f" or x.dtype.itemsize < 4 or exponent.scalar not in (2, 3):
+        return None
+    return b.Mul(x, x) if exponent.scalar == 2 else b.Mul(b.Mul(x, x), x)
+
+
+@rule(op("Div", "x", scalar("divisor")))
+def exact_reciprocal(b: Builder, x: Value, divisor: Value) -> Value | None:
+    """Only a power of two has a reciprocal that gives the same result."""
+    if x.dtype.kind != "f":
+        return None
+    mantissa, exponent = math.frexp(divisor.scalar)
+    return b.Mul(x, b.Reciprocal(divisor)) if abs(mantissa) == 0.5 and abs(exponent) < 14 else None
+
+
+@rule(op("Conv", op("Pad", "x", 0, name="padded", shared=True), ...))
+def pad_into_conv(b: Builder, root: Node, x: Value, padded: Value) -> Value:
+    pad = producer(padded).attrs
+    before, after = pad["before"], pad["after"]
+    require(pad["mode"] == "constant", "only zeros can be a convolution's own padding")
+    require(before[:2] == after[:2] == (0, 0), "the batch or channel axis is padded")
+    pads = [p + q for p, q in zip(root.attrs["pads"], before[2:] + after[2:], strict=True)]
+    return b.Conv(x, *root.inputs[1:], **{**root.attrs, "pads": pads})
+
+
+SIMPLIFY = rewrite_pass(
+    "simplify",
+    [
+        same_type,
+        whole_slice,
+        empty_parts,
+        neutral_operand,
+        merge_reshapes,
+        merge_transposes,
+        transpose_in_place,
+        small_power,
+        exact_reciprocal,
+        pad_into_conv,
+    ],
+    written_for="Add Cast Concat Conv Div Expand Mul Pad Pow Reciprocal ReduceMax ReduceMean "
+    "ReduceMin ReduceProd ReduceSum Reshape Slice Sub Transpose",
+)

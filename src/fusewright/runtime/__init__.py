@@ -1,0 +1,1 @@
+"""Running object code: loading it, planning its memory, and the thread pool."""

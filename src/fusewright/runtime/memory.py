@@ -1,0 +1,37 @@
+"""Large blocks of memory, for weights and arenas."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+
+import numpy as np
+
+from fusewright.errors import InputError
+from fusewright.ir.op import Array
+
+ALIGNMENT = 64
+_HUGE_PAGE = 2 << 20
+
+
+def allocate(size: int) -> Array:
+    """Zeroed, aligned bytes. Large blocks ask for huge pages, which fault in far faster."""
+    large = size >= _HUGE_PAGE // 2 and hasattr(mmap, "MADV_HUGEPAGE")
+    alignment = _HUGE_PAGE if large else ALIGNMENT
+    try:
+        if large:
+            pages = mmap.mmap(-1, size + 2 * alignment, flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(OSError):
+                pages.madvise(mmap.MADV_HUGEPAGE)
+            block = np.frombuffer(pages, np.uint8)
+        else:
+            block = np.zeros(size + alignment, np.uint8)
+    except (MemoryError, OSError, OverflowError, ValueError):
+        raise out_of_memory(size) from None
+    return block[-block.ctypes.data % alignment :][:size]
+
+
+def out_of_memory(size: int) -> InputError:
+    return InputError(
+        f"This needs {size / 2**30:.1f} GiB of memory, which is not available. Use smaller inputs."
+    )

@@ -1,0 +1,199 @@
+"""Calling a compiled region: one native call that walks a table of kernels."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from fusewright.ir import dims
+from fusewright.ir.dims import Atom, Shape, Size
+from fusewright.ir.op import Array, DType
+from fusewright.kernels.dispatch import STEP_HEADER
+from fusewright.kernels.kernel import STATUS, THREADS
+from fusewright.runtime.loader import Library
+from fusewright.runtime.memory import ALIGNMENT, allocate, out_of_memory
+from fusewright.runtime.pool import POOL, run_function
+
+PLANS_KEPT = 256
+_PAGE = 4096
+
+
+class Base(IntEnum):
+    """The first entries of `bases`. The region's inputs follow, and then its outputs."""
+
+    REPORT = STATUS
+    WEIGHTS = 1
+    ARENA = 2
+    EXTERNAL = 3
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a tensor starts: `offset` bytes into a base or, in the arena, into a slot."""
+
+    base: int
+    offset: Size
+    slot: int | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    function: str
+    tasks: Size
+    scratch_bytes: Size
+    arguments: tuple[Size | Place, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All there is to know about a region, besides its code and weights. It holds no address."""
+
+    steps: tuple[Step, ...]
+    slots: tuple[Size, ...]
+    inputs: int
+    outputs: tuple[tuple[DType, Shape], ...]
+
+
+class BadIndexError(Exception):
+    def __init__(self, step: int, lookup: int, index: int, size: int) -> None:
+        super().__init__()
+        self.step, self.lookup, self.index, self.size = step, lookup, index, size
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """A layout worked out for one set of sizes."""
+
+    table: Array
+    address: int
+    arena_bytes: int
+    scratch_bytes: int
+    outputs: list[tuple[tuple[int, ...], DType, int]]
+
+
+class _Workspace:
+    """What one call needs to itself."""
+
+    def __init__(self, bases: int, weights: Array) -> None:
+        self.status = (ctypes.c_int64 * 4)()
+        self.bases = (ctypes.c_void_p * bases)(ctypes.addressof(self.status), weights.ctypes.data)
+        self.reserve(0)
+
+    def reserve(self, size: int) -> None:
+        self.memory, self.size = allocate(0), 0
+        self.memory = allocate(size + size // 4)  # Pages that are never touched cost nothing.
+        self.size, self.address = len(self.memory), self.memory.ctypes.data
+        self.bases[Base.ARENA] = self.address
+
+
+class Region:
+    """It may be called from several threads at once."""
+
+    def __init__(self, layout: Layout, library: Library, weights: Array, threads: int) -> None:
+        self.layout, self.library, self.weights, self.threads = layout, library, weights, threads
+        self._planner = _Planner(layout, library, threads)
+        self.symbols = self._planner.symbols
+        self._plan = functools.lru_cache(PLANS_KEPT)(self._planner.plan)
+        self._workspaces: list[_Workspace] = []
+        self._run = run_function()
+        POOL.give_back(threads, POOL.borrow(threads))
+
+    def __call__(
+        self, inputs: Sequence[Array], sizes: tuple[int, ...], seconds: list[float] | None = None
+    ) -> list[Array]:
+        """`inputs` must be contiguous, aligned and of the shapes that `sizes` imply.
+
+        With `seconds`, the kernels are called one by one and their times are appended to it.
+        """
+        plan, threads = self._plan(sizes), self.threads
+        try:
+            work = self._workspaces.pop()
+        except IndexError:
+            work = _Workspace(Base.EXTERNAL + len(inputs) + len(plan.outputs), self.weights)
+        if work.size < (needed := plan.arena_bytes + threads * plan.scratch_bytes):
+            work.reserve(needed)
+        outputs = [_new_array(*output) for output in plan.outputs]
+        work.bases[3:] = [array.ctypes.data for array in (*inputs, *outputs)]
+        where = work.bases, work.address + plan.arena_bytes, plan.scratch_bytes
+        board = POOL.borrow(threads)
+        try:
+            if seconds is None:
+                self._run(plan.address, len(self.layout.steps), *where, board)
+            else:
+                for start in self._planner.starts:
+                    began = time.perf_counter()
+                    self._run(plan.address + 8 * start, 1, *where, board)
+                    seconds.append(time.perf_counter() - began)
+        finally:
+            POOL.give_back(threads, board)
+        if work.status[0]:
+            arguments, lookup, index, size = work.status
+            start = (arguments - plan.address) // 8 - STEP_HEADER
+            raise BadIndexError(self._planner.starts.index(start), lookup, index, size)
+        self._workspaces.append(work)
+        return outputs
+
+
+def _new_array(shape: tuple[int, ...], dtype: DType, size: int) -> Array:
+    """A large result is aligned, so that no vector store straddles two cache lines."""
+    try:
+        if size < _PAGE:
+            return np.empty(shape, dtype)
+        raw = np.empty(size + ALIGNMENT, np.uint8)
+    except (MemoryError, ValueError):
+        raise out_of_memory(size) from None
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)
+
+
+class _Planner:
+    """Fills in the table for given sizes, with one generated function and a few array steps."""
+
+    def __init__(self, layout: Layout, library: Library, threads: int) -> None:
+        self.layout, self.threads = layout, threads
+        self.starts: list[int] = []
+        cells: list[Size] = []
+        in_slot: dict[int, int] = {}
+        for step in layout.steps:
+            self.starts.append(len(cells))
+            cells += [library.addresses[step.function], step.tasks, 0]
+            for argument in step.arguments:
+                cells += (
+                    [argument.base, argument.offset] if isinstance(argument, Place) else [argument]
+                )
+                if isinstance(argument, Place) and argument.slot is not None:
+                    in_slot[len(cells) - 1] = argument.slot
+            cells[self.starts[-1] + 2] = len(cells) - self.starts[-1]
+        self.in_slot = tuple(np.array(list(part), np.intp) for part in (in_slot, in_slot.values()))
+
+        numbers: dict[Size, int] = {}
+
+        def refer(sizes: Sequence[Size]) -> list[int]:
+            return [numbers.setdefault(size, len(numbers)) for size in sizes]
+
+        self.cells, self.slots = np.array(refer(cells), np.intp), refer(layout.slots)
+        self.scratch = set(refer([0, *(step.scratch_bytes for step in layout.steps)]))
+        self.outputs = [(dtype, refer(shape)) for dtype, shape in layout.outputs]
+        self.symbols: list[Atom] = sorted(dims.symbols_of(numbers) - THREADS.symbols)
+        self.evaluate = dims.evaluator([*self.symbols, *THREADS.symbols], list(numbers))
+
+    def plan(self, sizes: tuple[int, ...]) -> _Plan:
+        values = self.evaluate((*sizes, self.threads))
+        offsets = [0, *itertools.accumulate(values[slot] for slot in self.slots)]
+        try:
+            table = np.array(values, np.int64)[self.cells]
+            table[self.in_slot[0]] += np.array(offsets, np.int64)[self.in_slot[1]]
+        except OverflowError:
+            raise out_of_memory(max(*values, offsets[-1])) from None
+        outputs = []
+        for dtype, numbers in self.outputs:
+            shape = tuple(values[number] for number in numbers)
+            outputs.append((shape, dtype, dtype.itemsize * int(np.prod(shape, dtype=object))))
+        scratch = -(-max(values[number] for number in self.scratch) // _PAGE) * _PAGE
+        return _Plan(table, table.ctypes.data, -(-offsets[-1] // _PAGE) * _PAGE, scratch, outputs)
