@@ -1,0 +1,73 @@
+"""The `fusewright` command. Each subcommand is a function in a file of its own."""
+
+from __future__ import annotations
+
+import functools
+import io
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Annotated, Any
+
+import typer
+
+from fusewright.cli.run import run
+from fusewright.cli.terminal import say
+from fusewright.errors import FusewrightError
+
+COMMANDS: tuple[Callable[..., None], ...] = (run,)
+"""A command's docstring is its help. One whose check fails raises `typer.Exit(1)`."""
+
+BAD_INPUT = 2
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        say(f"fusewright {version('fusewright')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _fusewright(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Compile a model to vector code for this CPU, run it, and check the result.
+
+    \b
+    Example:
+      fusewright bench hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
+    """
+
+
+def _reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def guarded(**options: Any) -> None:
+        try:
+            command(**options)
+        except BrokenPipeError:
+            raise
+        except (FusewrightError, OSError, MemoryError) as error:
+            say(f"Error: {str(error) or 'out of memory.'}", "red", stderr=True)
+            raise typer.Exit(BAD_INPUT) from None
+
+    return guarded
+
+
+for _command in COMMANDS:
+    app.command()(_reporting_errors(_command))
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    app(prog_name="fusewright")

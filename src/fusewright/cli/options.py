@@ -1,0 +1,100 @@
+"""The arguments and options that commands share, and what their text means."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fusewright.engine.shapes import Range
+from fusewright.errors import InputError
+from fusewright.ir.graph import Graph
+
+Model = Annotated[
+    str,
+    Argument(
+        metavar="MODEL",
+        help="A model's file or folder, or hf://owner/repo/file.",
+        show_default=False,
+    ),
+]
+Shape = Annotated[
+    list[str] | None,
+    Option(
+        "--shape",
+        "-s",
+        metavar="[NAME=]SHAPE",
+        help="An input's shape, like x=1x3x224x224, or a range MIN:MAX or MIN:OPT:MAX. "
+        "Without a name it is for every input of that rank. May be repeated.",
+    ),
+]
+Input = Annotated[
+    list[str] | None,
+    Option(
+        "--input",
+        "-i",
+        metavar="[NAME=]FILE",
+        help="Data from a .npy, .npz, .json or .pb file, or written out like x=[[1,2]]. "
+        "May be repeated. Inputs that are left out get random data.",
+    ),
+]
+Seed = Annotated[int, Option("--seed", min=0, metavar="N", help="The seed of random data.")]
+Threads = Annotated[
+    int | None,
+    Option("--threads", "-t", metavar="N", help="By default, all that this process may use."),
+]
+BackendName = Annotated[
+    str,
+    Option("--backend", "-b", metavar="NAME", help="cpu, reference, onnxruntime or openvino."),
+]
+Passes = Annotated[
+    list[str] | None,
+    Option("--passes", metavar="A,B", help="Run these passes in place of the usual ones."),
+]
+Skip = Annotated[list[str] | None, Option("--skip", metavar="A,B", help="Leave these passes out.")]
+Json = Annotated[bool, Option("--json", help="Print JSON and nothing else.")]
+
+
+def names(texts: Iterable[str] | None) -> list[str]:
+    """The words of an option that may be repeated or hold commas."""
+    return [word for text in texts or () for word in re.split(r"[,\s]+", text) if word]
+
+
+def pass_names(texts: Iterable[str] | None) -> list[str] | None:
+    """What `--passes` means for `passes=`."""
+    return None if texts is None else names(texts)
+
+
+def parse_shapes(graph: Graph, texts: Iterable[str] | None) -> dict[str, tuple[int, ...] | Range]:
+    """What `--shape` means for `shapes=`."""
+    named: dict[str, tuple[int, ...] | Range] = {}
+    unnamed: dict[str, tuple[int, ...] | Range] = {}
+    for text in texts or ():
+        name, _, written = text.rpartition("=")
+        low, *rest = (_parse_shape(part, text) for part in written.split(":"))
+        if len(rest) > 2:
+            raise InputError(f"--shape {text!r}: a range is MIN:MAX or MIN:OPT:MAX.")
+        opt = rest[0] if len(rest) == 2 else None
+        shape = Range(min=low, opt=opt, max=rest[-1]) if rest else low
+        fitting = [v.name for v in graph.inputs if v.rank == len(low) or not v.ranked]
+        if name:
+            named[name] = shape
+        elif fitting:
+            unnamed |= dict.fromkeys(fitting, shape)
+        else:
+            raise InputError(f"--shape {text!r} fits no input. They are {list(graph.inputs)}.")
+    return unnamed | named
+
+
+def _parse_shape(written: str, option: str) -> tuple[int, ...]:
+    sizes = re.split(r"\s*[x\u00d7,]\s*|\s+", written.lower().strip("[](), "))
+    if sizes == [""] and written.strip():
+        return ()
+    if not all(re.fullmatch(r"[0-9]{1,18}", size) for size in sizes):
+        raise InputError(
+            f"--shape {option!r}: write whole numbers, like x=1x3x224x224, or a range, like "
+            "x=1x3x32x32:4x3x640x640."
+        )
+    return tuple(map(int, sizes))

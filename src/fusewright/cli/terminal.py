@@ -1,0 +1,99 @@
+"""Everything that the commands print goes through here, so that a model's names stay text."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from fusewright.ir.text import printable
+
+_UNLIMITED = 10_000
+
+
+def _console(*, stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = _UNLIMITED
+    return console
+
+
+def say(text: str = "", style: str = "", *, stderr: bool = False) -> None:
+    """Print lines of plain text in a rich `style`."""
+    safe = "\n".join(map(printable, text.split("\n")))
+    _console(stderr=stderr).print(Text(safe, style), soft_wrap=True)
+
+
+def heading(text: str) -> None:
+    say()
+    say(text, "bold")
+
+
+def table(
+    columns: Sequence[str], rows: Iterable[Sequence[object]], *, numeric: Iterable[str] = ()
+) -> None:
+    """Print `rows`. The `numeric` columns are set to the right, and the others fold if need be."""
+    right = set(numeric)
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="dim")
+    for name in columns:
+        if name in right:
+            grid.add_column(name, justify="right", no_wrap=True)
+        else:
+            grid.add_column(name, overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(printable(str(cell))) for cell in row))
+    _console().print(grid)
+
+
+def print_json(report: Any) -> None:
+    """Strict JSON: a number that is not finite becomes null."""
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, np.ndarray | np.generic):
+            return plain(item.tolist())
+        if isinstance(item, dict):
+            return {key: plain(entry) for key, entry in item.items()}
+        if isinstance(item, list | tuple):
+            return [plain(entry) for entry in item]
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    print(json.dumps(plain(report), indent=2, default=str))
+
+
+@contextmanager
+def progress(text: str = "") -> Iterator[Callable[[str], None]]:
+    """A spinner on standard error, if that is a terminal. Yields a function that sets its text."""
+    console = _console(stderr=True)
+    if not console.is_terminal or console.is_dumb_terminal:
+        yield lambda text: None
+        return
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    with Progress(
+        *columns, console=console, transient=True, refresh_per_second=4, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task(printable(text))
+        yield lambda text: bar.update(task, description=printable(text), refresh=True)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def show_bytes(size: float) -> str:
+    unit, scale = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
+    return f"{size / scale:.{1 if size < 100 * scale else 0}f} {unit}"
+
+
+def show_seconds(seconds: float) -> str:
+    unit, scale = ("s", 1.0) if seconds >= 1 else ("ms", 1e-3) if seconds >= 1e-3 else ("µs", 1e-6)
+    number = seconds / scale
+    return f"{number:.{2 if number < 10 else 1 if number < 100 else 0}f} {unit}"

@@ -1,0 +1,164 @@
+"""Valid inputs for a model of which nothing is known but its graph."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from fusewright.engine.shapes import Range, Shapes, constrain
+from fusewright.errors import FusewrightError, InputError
+from fusewright.ir import dims
+from fusewright.ir.dims import Atom
+from fusewright.ir.graph import Graph, Node, Value
+from fusewright.ir.op import Array
+from fusewright.ir.rebuild import inline
+from fusewright.ops.fused import is_group
+
+SEARCH_LIMIT = 1024
+"""Every length up to this is tried for a dynamic axis, besides those that the guards mention."""
+
+_LIKELY_SHAPES = ((2, 8), (1, 3, 224, 224), (1, 8, 8), (8,), ())
+_LOOK_UPS = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
+_DOMAINS = {
+    **dict.fromkeys(("Log", "Sqrt", "Pow", "Reciprocal", "Div", "Mod"), (0.5, 1.5)),
+    **dict.fromkeys(("Asin", "Acos", "Atanh"), (0.1, 0.9)),
+    "Acosh": (1.1, 2.0),
+}
+
+
+def sample_inputs(graph: Graph, shapes: Shapes | None = None, seed: int = 0) -> dict[str, Array]:
+    """Random inputs that `graph` accepts, of the given `shapes` or else of likely ones."""
+    graph, typical = constrain(inline(graph, is_group), _with_ranks(graph, shapes or {}))
+    sizes = _valid_sizes(graph, typical)
+    random = np.random.default_rng(seed)
+    return {
+        value.name: np.array(graph.defaults[value.name])
+        if value.name in graph.defaults and value.name not in (shapes or {})
+        else _elements(graph, value, sizes, random)
+        for value in graph.inputs
+    }
+
+
+def _with_ranks(graph: Graph, shapes: Shapes) -> Shapes:
+    """`shapes`, with one more for each input whose rank the model leaves open."""
+    unranked = [v for v in graph.inputs if not v.ranked and v.name not in shapes]
+    if not unranked:
+        return shapes
+    for shape in _LIKELY_SHAPES if all(value.dtype != object for value in unranked) else ():
+        tried: dict[str, Range | tuple[int, ...]] = {value.name: shape for value in unranked}
+        try:
+            constrain(graph, {**shapes, **tried})
+        except FusewrightError:
+            continue
+        return {**shapes, **tried}
+    raise InputError(f"Cannot make up input {unranked[0].name!r}: give its shape or its data.")
+
+
+def _valid_sizes(graph: Graph, typical: Mapping[Atom, int]) -> dict[Atom, int]:
+    """Sizes near the `typical` ones that satisfy the guards, by mending one guard at a time."""
+    symbols = sorted(typical)
+    guards = [guard for guard in graph.guards if guard.symbols <= typical.keys()]
+    sides = dims.evaluator(symbols, [side for g in guards for side in (g.left, g.right)])
+
+    def failing(sizes: Mapping[Atom, int]) -> list[int]:
+        numbers = sides([sizes[atom] for atom in symbols])
+        return [i for i, guard in enumerate(guards) if not guard.holds(*numbers[2 * i : 2 * i + 2])]
+
+    sizes = dict(typical)
+    while broken := failing(sizes):
+        first = broken[0]
+        wanted = sides([sizes[atom] for atom in symbols])[2 * first : 2 * first + 2]
+        best, fewest = None, len(guards)
+        for change in _changes(sorted(guards[first].symbols), sizes, wanted):
+            if not (left := failing(sizes | change)):
+                return sizes | change
+            if left[0] > first and len(left) < fewest:
+                best, fewest = change, len(left)
+        if best is None:
+            raise InputError(
+                "Found no input shapes that the model takes. Give them explicitly. "
+                f"{guards[first].complaint(*wanted)}."
+            )
+        sizes |= best
+    return sizes
+
+
+def _changes(
+    atoms: list[Atom], sizes: Mapping[Atom, int], hints: tuple[int, ...]
+) -> Iterator[dict[Atom, int]]:
+    """One new length for one or two of `atoms`: multiples of 16 first, then the nearest."""
+    lengths = {*range(1, SEARCH_LIMIT + 1), *(1 << n for n in range(18)), *map(abs, hints)} - {0}
+    for group in (*itertools.combinations(atoms, 1), *itertools.combinations(atoms, 2)):
+        start = sizes[group[0]]
+        for length in sorted(lengths, key=lambda n: (start > 1 and n % 16 > 0, abs(n - start), n)):
+            if all(atom.bounds[0] <= length <= atom.bounds[1] for atom in group):
+                yield dict.fromkeys(group, length)
+
+
+def _elements(
+    graph: Graph, value: Value, sizes: Mapping[Atom, int], random: np.random.Generator
+) -> Array:
+    shape = tuple(dims.evaluate(size, sizes) for size in value.shape)
+    uses = list(_uses(graph, value, set()))
+    limits = [_index_limit(node, sizes) for node, at in uses if at == 1 and _looks_up(node)]
+    domains = [_DOMAINS[node.op.name] for node, at in uses if _restricts(node, at)]
+    try:
+        if value.dtype.kind in "OSU":
+            data: object = random.choice(["one", "two", "three"], shape)
+        elif limits:
+            most = int(np.iinfo(value.dtype).max) if value.dtype.kind in "iu" else dims.MAX_SIZE
+            data = random.integers(0, max(1, min(*limits, most)), shape)
+        elif value.dtype.kind == "b" or "mask" in value.name.lower():
+            data = _padding_mask(shape)
+        elif value.dtype.kind not in "iu":
+            normal = random.standard_normal(shape, np.float32)
+            data = random.uniform(*domains[0], shape) if domains else normal
+        elif value.dtype.itemsize == 1 and not domains:
+            data = random.integers(0, 256, shape, np.uint8)
+        else:  # Counts, lengths and divisors are safest when small and not zero.
+            data = random.integers(1, 4, shape)
+        return np.asarray(data).astype(value.dtype, copy=False)
+    except (MemoryError, ValueError):
+        raise InputError(f"Input {value.name!r} of shape {list(shape)} is too large.") from None
+
+
+def _padding_mask(shape: tuple[int, ...]) -> Array:
+    mask = np.ones(shape, bool)
+    if shape:
+        mask[..., shape[-1] - shape[-1] // 8 :] = False
+    return mask
+
+
+def _uses(graph: Graph, value: Value, seen: set[Value]) -> Iterator[tuple[Node, int]]:
+    """The nodes that read the elements of `value`, however they were moved, and as which input."""
+    pending = [value]
+    while pending:
+        value = pending.pop()
+        if value in seen:
+            continue
+        seen.add(value)
+        for node in filter(None, graph.users.get(value, ())):
+            at = node.inputs.index(value)
+            yield node, at
+            moves = node.op.index and not (_looks_up(node) and at == 1)
+            if moves or node.op.name in ("Cast", "Where", "Clip", "Min", "Max"):
+                pending.append(node.output)
+            for body in (attr for attr in node.attrs.values() if isinstance(attr, Graph)):
+                for outer, inner in zip(node.inputs[::-1], body.inputs[::-1], strict=False):
+                    yield from _uses(body, inner, seen) if outer is value else ()
+
+
+def _looks_up(node: Node) -> bool:
+    return node.op.name in _LOOK_UPS
+
+
+def _restricts(node: Node, at: int) -> bool:
+    return node.op.name in _DOMAINS and at == (node.op.name in ("Div", "Mod"))
+
+
+def _index_limit(node: Node, sizes: Mapping[Atom, int]) -> int:
+    shape = node.inputs[0].shape
+    axes = [shape[node.attrs["axis"]]] if "axis" in node.attrs and shape else shape
+    return min((dims.bounds(dims.substitute(size, sizes))[0] for size in axes), default=1)
