@@ -1,0 +1,5 @@
+"""Reading and writing models."""
+
+from fusewright.formats.sources import load
+
+__all__ = ["load"]

@@ -1,0 +1,163 @@
+"""What a converter works with, and the registry of converters.
+
+A converter is `convert(b, *inputs, **attributes)`. An omitted input arrives as None, and its own
+keyword defaults are ONNX's. It returns the node's outputs, built from core ops.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from fusewright.ir import dims
+from fusewright.ir.builder import Builder
+from fusewright.ir.dims import Size
+from fusewright.ir.graph import Value
+from fusewright.ir.guards import Checks
+from fusewright.ir.op import Array
+
+MICROSOFT = "com.microsoft"
+OBJECT = np.dtype(object)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+CONVERTERS: dict[tuple[str, str], Callable[..., Any]] = {}
+ACCEPTS_UNRANKED: set[Callable[..., Any]] = set()
+
+
+def converts(
+    *op_types: str, domain: str = "", unranked: bool = False
+) -> Callable[[Function], Function]:
+    """Register a converter. Unless `unranked`, it only ever sees tensors of known rank."""
+
+    def register(convert: Function) -> Function:
+        CONVERTERS.update({(domain, op_type): convert for op_type in op_types})
+        if unranked:
+            ACCEPTS_UNRANKED.add(convert)
+        return convert
+
+    return register
+
+
+class NeedsData(Exception):
+    """The node can be converted only once the elements of `value`, or all shapes, are known."""
+
+    def __init__(self, value: Value | None = None) -> None:
+        self.value = value
+
+
+class NoCoreForm(Exception):
+    """This use of the op has no form in core ops. The message says which use that is."""
+
+
+class Subgraph(Protocol):
+    """A graph attribute, which can be converted any number of times."""
+
+    input_count: int
+    captures: list[Value]
+    """The values of enclosing graphs that it reads."""
+
+    def __call__(
+        self, b: Context, inputs: Sequence[Value], captures: Sequence[Value]
+    ) -> list[Value]: ...
+
+    def declared(self) -> list[tuple[int | None, ...] | None]:
+        """The shapes that the file claims for the outputs."""
+
+
+class Context(Builder):
+    """A builder that knows which ONNX node it is converting."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.op_type = ""
+        self.version = 0
+        self.wanted: list[bool] = []
+        """For each output of the node, whether the model names it."""
+        self._bound: dict[Value, Array] = {}
+
+    @property
+    def check(self) -> Checks:
+        """For demands that can be decided at once."""
+        return self.checks(self.op_type)
+
+    def require(self, condition: object, problem: str) -> None:
+        if not condition:
+            self.check.require(False, problem)
+
+    def equal(self, got: Size, expected: Size, what: str) -> None:
+        checks = self.check
+        checks.equal(got, expected, what)
+        self.keep(checks)
+
+    def at_least(self, got: Size, least: Size, what: str) -> None:
+        checks = self.check
+        checks.size(got - least, what)
+        self.keep(checks)
+
+    def wants(self, output: int) -> bool:
+        return any(self.wanted[output : output + 1])
+
+    def axis(self, axis: int, rank: int) -> int:
+        return axis % rank if -rank <= axis < rank else self.check.axis(axis, rank)
+
+    def axes(self, axes: Value | Iterable[int], rank: int) -> list[int]:
+        """Distinct axes counted from the front, from an input or an attribute."""
+        found = [self.axis(axis, rank) for axis in self.numbers(axes)]
+        self.require(len(set(found)) == len(found), "it names an axis twice")
+        return found
+
+    def numbers(self, source: Value | Iterable[Any]) -> list[Any]:
+        """The elements of an input or an attribute that the conversion itself depends on."""
+        if not isinstance(source, Value):
+            return list(source)
+        if source.size == 0:
+            return []
+        if source.known is None or source.known.dtype == object:
+            raise NeedsData(source)
+        return list(source.known.ravel().tolist())
+
+    def number(self, source: Value) -> Any:
+        self.require(source.size == 1, f"{source!r} must hold one number")
+        return self.numbers(source)[0]
+
+    def integers(self, source: Value | Iterable[int]) -> list[Size]:
+        """The elements of an input or an attribute, as symbols where they arrive as data."""
+        if not isinstance(source, Value):
+            return list(source)
+        known, node = source.known, source.node
+        if known is None and node and node.op.name == "Concat" and source.rank == 1:
+            return [size for part in node.inputs for size in self.integers(part)]
+        if known is None:
+            if not dims.is_static(source.shape):
+                raise NeedsData
+            known = self._bound.get(source)
+        if known is None:
+            known = self.Bind(source).known
+            assert known is not None
+            self._bound[source] = known
+        self.require(source.dtype.kind in "iub" or not known.size, f"{source!r} must be integers")
+        return list(known.ravel().tolist())
+
+    def lengths(self, source: Value | Iterable[int], least: int = 0) -> list[Size]:
+        """`integers` that must be at least `least`, and fit the length of an axis."""
+        checks = self.check
+        sizes = self.integers(source)
+        for number, size in enumerate(sizes):
+            checks.size(size - least, "a size")
+            if is_data(size):
+                checks.at_most(size, dims.MAX_SIZE, "a size")
+                sizes[number] = dims.clamp(size, least, dims.MAX_SIZE)
+        self.keep(checks)
+        return sizes
+
+    def length(self, source: Value) -> Size:
+        self.require(source.size == 1, f"{source!r} must hold one number")
+        return self.lengths(source)[0]
+
+
+def is_data(size: Size) -> bool:
+    """Whether `size` comes from the elements of a tensor, and not from shapes alone."""
+    return any(symbol.bounds[0] < 0 for symbol in dims.symbols_of([size]))

@@ -1,0 +1,194 @@
+"""Softmax and the normalizations, brought to rows along the last axis."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fusewright.formats.converters.context import Context, converts
+from fusewright.formats.converters.reduction import lp_norm
+from fusewright.formats.onnx_file import dtype_of
+from fusewright.ir import dims
+from fusewright.ir.graph import Value
+from fusewright.ops import compose
+from fusewright.ops.movement import replaced
+
+
+def _rows(b: Context, x: Value, axis: int) -> Value:
+    """`x` with the axes from `axis` on merged into one."""
+    return compose.reshape(b, x, (*x.shape[:axis], dims.prod(x.shape[axis:])))
+
+
+@converts("Softmax", "LogSoftmax", "Hardmax")
+def _softmax(b: Context, x: Value, *, axis: int | None = None) -> Value:
+    merges = b.version < 13
+    axis = b.axis((1 if merges else -1) if axis is None else axis, x.rank)
+    rows = _rows(b, x, axis) if merges else compose.move_axis(b, x, axis, -1)
+    if b.op_type == "Hardmax":
+        best = b.ArgMax(rows, axis=rows.rank - 1, select_last_index=0)
+        y = compose.cast(b, b.Equal(best, b.Iota(count=rows.shape[-1])), x.dtype)
+    else:
+        y = b.op(b.op_type, rows)
+    return compose.reshape(b, y, x.shape) if merges else compose.move_axis(b, y, -1, axis)
+
+
+def normalize(
+    b: Context, op: str, x: Value, axis: int, scale: Value | None, bias: Value | None, eps: float
+) -> Value:
+    """Layer or RMS normalization over the axes from `axis` on."""
+    inner, rows = x.shape[axis:], _rows(b, x, axis)
+    within = all(v.rank <= len(inner) and v.dtype == x.dtype for v in (scale, bias) if v)
+
+    def per_column(value: Value | None, neutral: float) -> Value:
+        if value is None or not within:
+            return compose.full(b, rows.shape[-1:], neutral, x.dtype)
+        if value.size != rows.shape[-1]:
+            value = compose.broadcast_to(b, value, inner)
+        return compose.reshape(b, value, [value.size])
+
+    shift = [per_column(bias, 0)] if op == "LayerNormalization" else []
+    y = compose.reshape(b, b.op(op, rows, per_column(scale, 1), *shift, epsilon=eps), x.shape)
+    if within:
+        return y
+    return compose.plus(b, b.Mul(compose.cast(b, y, scale.dtype), scale) if scale else y, bias)
+
+
+def moments(b: Context, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+    """The mean and the variance."""
+    mean = compose.reduce(b, "ReduceMean", x, axes)
+    centered = b.Sub(x, mean)
+    return mean, compose.reduce(b, "ReduceMean", b.Mul(centered, centered), axes)
+
+
+@converts("LayerNormalization")
+def _layer_norm(
+    b: Context,
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> list[Value]:
+    axis = b.axis(axis, x.rank)
+    y = normalize(b, "LayerNormalization", x, axis, scale, bias, epsilon)
+    if not any(b.wanted[1:]):
+        return [y]
+    mean, variance = moments(b, compose.cast(b, x, dtype_of(stash_type)), range(axis, x.rank))
+    return [y, mean, b.Reciprocal(b.Sqrt(b.Add(variance, epsilon)))]
+
+
+@converts("RMSNormalization", "SimplifiedLayerNormalization")
+def _rms_norm(
+    b: Context,
+    x: Value,
+    scale: Value,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> list[Value]:
+    axis = b.axis(axis, x.rank)
+    y = normalize(b, "RMSNormalization", x, axis, scale, None, epsilon)
+    if not b.wants(1):
+        return [y]
+    wide = compose.cast(b, x, dtype_of(stash_type))
+    power = compose.reduce(b, "ReduceMean", b.Mul(wide, wide), range(axis, x.rank))
+    return [y, b.Reciprocal(b.Sqrt(b.Add(power, epsilon)))]
+
+
+def _per_channel(b: Context, x: Value, scale: Value, bias: Value) -> Value:
+    scale, bias = (compose.along(b, value, 1, x.rank) for value in (scale, bias))
+    return b.Add(b.Mul(x, scale), bias)
+
+
+@converts("InstanceNormalization")
+def _instance_norm(
+    b: Context, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
+) -> Value:
+    b.require(x.rank >= 2, "its input needs a batch and a channel axis")
+    b.equal(x.shape[1], scale.size, "the number of channels")
+    normal = normalize(b, "LayerNormalization", x, 2, None, None, epsilon)
+    return _per_channel(b, normal, scale, bias)
+
+
+@converts("GroupNormalization")
+def _group_norm(
+    b: Context,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    b.require(x.rank >= 2 and num_groups > 0, "it needs a channel axis and at least one group")
+    b.equal(x.shape[1] % num_groups, 0, "the number of channels left over by the groups")
+    length = x.shape[1] // num_groups * dims.prod(x.shape[2:])
+    rows = compose.reshape(b, x, (x.shape[0], num_groups, length))
+    normal = normalize(b, "LayerNormalization", rows, 2, None, None, epsilon)
+    if b.version < 21 and scale.size == num_groups:
+        return compose.reshape(b, _per_channel(b, normal, scale, bias), x.shape)
+    return _per_channel(b, compose.reshape(b, normal, x.shape), scale, bias)
+
+
+@converts("BatchNormalization")
+def _batch_norm(
+    b: Context,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+    spatial: int = 1,
+) -> list[Value]:
+    vectors = [compose.reshape(b, v, [v.size]) for v in (scale, bias, mean, variance)]
+    dtype = x.dtype if all(v.dtype == x.dtype for v in vectors) else np.dtype(np.float64)
+    dtype = (
+        dtype
+        if 8 in [v.dtype.itemsize for v in (x, *vectors)] or dtype == x.dtype
+        else np.dtype(np.float32)
+    )
+    data, *vectors = (compose.cast(b, v, dtype) for v in (x, *vectors))
+    data = data if spatial and x.rank > 1 else _rows(b, data, 1)
+    updated = []
+    if training_mode or any(b.wanted[1:]):
+        batch = [
+            compose.reshape(b, v, [v.size]) for v in moments(b, data, replaced(range(data.rank), 1))
+        ]
+        for old, new in zip(vectors[2:], batch, strict=True):
+            blend = b.Add(b.Mul(old, momentum), b.Mul(new, 1 - momentum))
+            updated.append(compose.cast(b, blend, mean.dtype))
+        vectors[2:] = batch
+        updated += batch
+    y = b.BatchNormalization(data, *vectors, epsilon=epsilon)
+    return [compose.cast(b, compose.reshape(b, y, x.shape), x.dtype), *updated]
+
+
+@converts("LpNormalization")
+def _lp_normalization(b: Context, x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    wide = compose.widen(b, x)
+    norm = lp_norm(b, wide, [b.axis(axis, x.rank)], p)
+    return compose.cast(b, b.Where(b.Equal(norm, 0), 0, b.Div(wide, norm)), x.dtype)
+
+
+@converts("LRN")
+def _lrn(
+    b: Context, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1
+) -> Value:
+    b.require(x.rank >= 2 and size > 0, "it needs a channel axis and a positive size")
+    wide, none = compose.widen(b, x), [0] * x.rank
+    before, after = replaced(none, 1, (size - 1) // 2), replaced(none, 1, size // 2)
+    squares = compose.pad(b, b.Mul(wide, wide), before, after)
+    total = compose.narrow(b, squares, 1, 0, x.shape[1])
+    for shift in range(1, size):
+        total = b.Add(total, compose.narrow(b, squares, 1, shift, x.shape[1]))
+    damping = b.Pow(b.Add(b.Mul(total, alpha / size), bias), beta)
+    return compose.cast(b, b.Div(wide, damping), x.dtype)

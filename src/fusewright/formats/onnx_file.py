@@ -1,0 +1,226 @@
+"""The bytes of an ONNX model: parsing them, and finding its tensors.
+
+Weights bypass protobuf. They are read from the file straight into their arrays, so loading a
+model takes little more memory than the model holds.
+"""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import BinaryIO
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import numpy_helper
+
+from fusewright.errors import ModelError, UnsupportedError
+from fusewright.ir.op import Array, DType
+
+_LOOKALIKES = {
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the real file with `git lfs pull`",
+    b"/annex/objects": "a git-annex pointer. Fetch the real file with `git annex get`",
+    b"<!doctype html": "an HTML page. Download the file itself, not the page that shows it",
+    b"<html": "an HTML page. Download the file itself, not the page that shows it",
+    b"pk\x03\x04": "a zip archive or a PyTorch checkpoint. Unpack it, or export it to ONNX",
+    b"\x1f\x8b": "compressed with gzip. Unpack it first",
+}
+_PATH_TO_WEIGHTS = (7, 5, 9)
+"""The field numbers of ModelProto.graph, GraphProto.initializer and TensorProto.raw_data."""
+_LARGE = 1 << 12
+
+
+def dtype_of(elem_type: int) -> DType:
+    try:
+        return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(elem_type))
+    except KeyError:
+        raise UnsupportedError(
+            f"The model uses element type {elem_type}, which onnx {onnx.__version__} does not "
+            "define. Upgrade onnx, or export the model again."
+        ) from None
+
+
+def elem_type_of(dtype: DType) -> int:
+    return onnx.helper.np_dtype_to_tensor_dtype(dtype)
+
+
+@dataclass
+class Stored:
+    """A parsed model, and where its tensors' data lies."""
+
+    model: onnx.ModelProto
+    path: Path | None = None
+    fetch: Callable[[PurePosixPath], Path] | None = None
+    """Finds an external-data file, for a model that does not lie in an ordinary folder."""
+    cut: list[tuple[int, int]] = field(default_factory=list)
+    """The offset and length of each `raw_data` that was left in the file."""
+
+    def array(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
+        if isinstance(tensor, onnx.SparseTensorProto):
+            return self._dense(tensor)
+        try:
+            if min(tensor.dims, default=0) < 0:
+                raise ValueError("a dimension is negative")
+            dtype = dtype_of(tensor.data_type)
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                return self._external(tensor, dtype)
+            if self.path and self.cut and tensor.HasField("segment"):
+                return _read(self.path, tensor, dtype, *self.cut[tensor.segment.begin])
+            return numpy_helper.to_array(tensor)
+        except (ValueError, TypeError, IndexError) as error:
+            raise ModelError(
+                f"The data of tensor {tensor.name!r} does not fit its shape {list(tensor.dims)} "
+                f"and type ({error}). The model is damaged: export or download it again."
+            ) from error
+
+    def _dense(self, tensor: onnx.SparseTensorProto) -> Array:
+        values, indices = self.array(tensor.values), self.array(tensor.indices)
+        dense = np.zeros(tuple(tensor.dims), values.dtype)
+        if indices.ndim == 2:
+            dense[tuple(indices.T)] = values
+        else:
+            dense.flat[indices] = values
+        return dense
+
+    def _external(self, tensor: onnx.TensorProto, dtype: DType) -> Array:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location", "")
+        what = f"Tensor {tensor.name!r} keeps its data in {location!r}"
+        if self.path is None:
+            raise ModelError(f"{what}. Load the model by its path, so that this can be found.")
+        parts = PureWindowsPath(location)
+        relative = PurePosixPath(os.path.normpath(parts.as_posix()).replace(os.sep, "/"))
+        if not location or parts.anchor or ".." in relative.parts:
+            raise ModelError(f"{what}, which is outside the model's folder. Move it inside.")
+        file = self.fetch(relative) if self.fetch else self.path.parent / relative
+        # A cache may link a model and its data into one other folder, as Hugging Face's does.
+        homes = (self.path.parent.resolve(), self.path.resolve().parent)
+        if not self.fetch and not any(map(Path(os.path.realpath(file)).is_relative_to, homes)):
+            raise ModelError(f"{what}, a link that leaves the model's folder. Copy it there.")
+        if not os.path.isfile(file):
+            raise ModelError(f"{what}, which is missing. Put it at {str(file)!r}.")
+        length = int(entries["length"]) if "length" in entries else None
+        return _read(file, tensor, dtype, int(entries.get("offset", 0)), length)
+
+
+def _read(
+    path: Path, tensor: onnx.TensorProto, dtype: DType, offset: int, length: int | None
+) -> Array:
+    packed = dtype.isbuiltin != 1 and dtype.itemsize == 1
+    needed = math.prod(tensor.dims) * dtype.itemsize
+    if offset < 0 or dtype.kind == "O" or not (packed or length in (None, needed)):
+        raise ValueError(f"{length} bytes at offset {offset}")
+    try:
+        with open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if length is None:
+                length = min(needed, max(size - offset, 0)) if packed else needed
+            if offset + length > size:
+                _refuse_lookalike(file.read(64), repr(str(path)))
+                raise ModelError(
+                    f"{str(path)!r} has {size} bytes, but tensor {tensor.name!r} ends at byte "
+                    f"{offset + length}. The file is cut short: copy or download it again."
+                )
+            raw = np.fromfile(file, np.uint8, length, offset=offset)
+    except OSError as error:
+        raise ModelError(f"Cannot read {str(path)!r}: {error.strerror}.") from error
+    if packed:
+        whole = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=bytes(raw))
+        return numpy_helper.to_array(whole)
+    return raw.view(dtype).reshape(tuple(tensor.dims))
+
+
+def read(path: Path, fetch: Callable[[PurePosixPath], Path] | None = None) -> Stored:
+    name = repr(str(path))
+    cut: list[tuple[int, int]] = []
+    try:
+        with open(path, "rb") as file:
+            if not file.seekable():
+                return Stored(parse(file.read(), name), path, fetch)
+            _refuse_lookalike(file.read(64), name)
+            try:
+                data = _without_weights(file, 0, file.seek(0, io.SEEK_END), _PATH_TO_WEIGHTS, cut)
+            except DecodeError as error:
+                raise _damaged(name) from error
+    except FileNotFoundError:
+        raise ModelError(f"There is no file {name}. Check the path.") from None
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Cannot read {name}: {getattr(error, 'strerror', error)}.") from error
+    return Stored(parse(data, name), path, fetch, cut)
+
+
+def parse(data: bytes, name: str) -> onnx.ModelProto:
+    if not data:
+        raise ModelError(f"{name} is empty. Export or download the model again.")
+    _refuse_lookalike(data[:64], name)
+    try:
+        return onnx.ModelProto.FromString(data)
+    except DecodeError as error:
+        raise _damaged(name) from error
+
+
+def _damaged(name: str) -> ModelError:
+    return ModelError(
+        f"{name} is not an ONNX model, or is cut short or damaged. Export or download it again."
+    )
+
+
+def _refuse_lookalike(head: bytes, name: str) -> None:
+    for start, what in _LOOKALIKES.items():
+        if head.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith(start):
+            raise ModelError(f"{name} is {what}.")
+
+
+def _without_weights(
+    file: BinaryIO, start: int, end: int, path: tuple[int, ...], cut: list[tuple[int, int]]
+) -> bytes:
+    """A message without the large fields at `path`. Each leaves its number in `cut` behind,
+    as the start of the tensor's `segment`, a field that ONNX itself has no use for."""
+    pieces = []
+    for number, head, body, stop in _fields(file, start, end):
+        if number != path[0] or stop - body < _LARGE:
+            file.seek(head)
+            pieces.append(file.read(stop - head))
+        elif path[1:]:
+            inner = _without_weights(file, body, stop, path[1:], cut)
+            pieces += [_encode(number << 3 | 2), _encode(len(inner)), inner]
+        else:
+            marker = onnx.TensorProto(segment=onnx.TensorProto.Segment(begin=len(cut)))
+            pieces.append(marker.SerializeToString())
+            cut.append((body, stop - body))
+    return b"".join(pieces)
+
+
+def _fields(file: BinaryIO, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+    """Each field's number, and where it starts, its content starts, and it stops."""
+    while position < end:
+        file.seek(position)
+        number, kind = divmod(_decode(file), 8)
+        if kind not in (0, 1, 2, 5) or not number:
+            raise DecodeError("unknown wire type")
+        length = {1: 8, 5: 4}.get(kind) or _decode(file) * (kind == 2)
+        body = file.tell()
+        if body + length > end:
+            raise DecodeError("a field overruns its message")
+        yield number, position, body, body + length
+        position = body + length
+
+
+def _decode(file: BinaryIO) -> int:
+    number = 0
+    for shift in range(0, 70, 7):
+        if not (byte := file.read(1)):
+            break
+        number |= (byte[0] & 127) << shift
+        if byte[0] < 128:
+            return number
+    raise DecodeError("unfinished integer")
+
+
+def _encode(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _encode(number >> 7)

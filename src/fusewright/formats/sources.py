@@ -1,0 +1,86 @@
+"""From whatever names a model to its graph."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, TypeAlias
+
+from fusewright.errors import InputError, ModelError, UnsupportedError
+from fusewright.ir.graph import Graph
+
+if TYPE_CHECKING:
+    import onnx
+
+Source: TypeAlias = "Graph | str | os.PathLike[str] | bytes | onnx.ModelProto"
+
+HUB_PREFIX = "hf://"
+
+
+def load(source: Source, params: str | os.PathLike[str] | bytes | None = None) -> Graph:
+    """Read a model: a file, a folder with one model, bytes, a ModelProto or hf://owner/repo/file.
+
+    `params` is for formats that keep their weights in a second file. ONNX needs none.
+    """
+    if isinstance(source, Graph):
+        return source
+
+    import onnx
+
+    from fusewright.formats import onnx_file, onnx_reader
+
+    if params is not None:
+        raise InputError("An ONNX model names its own weight files. Leave out `params`.")
+    if isinstance(source, onnx.ModelProto):
+        stored = onnx_file.Stored(source)
+    elif isinstance(source, bytes | bytearray | memoryview):
+        stored = onnx_file.Stored(onnx_file.parse(bytes(source), "The model's data"))
+    elif isinstance(source, str) and source.startswith(HUB_PREFIX):
+        stored = onnx_file.read(*_from_hub(source))
+    elif isinstance(source, str | os.PathLike):
+        stored = onnx_file.read(_model_file(Path(source)))
+    else:
+        raise InputError(
+            f"Cannot load a model from a {type(source).__name__}. Pass a path, bytes, an "
+            f"onnx.ModelProto or '{HUB_PREFIX}owner/repo/file'."
+        )
+    return onnx_reader.read_model(stored)
+
+
+def _model_file(path: Path) -> Path:
+    if not os.path.isdir(path):
+        return path
+    found = sorted(path.glob("*.onnx"))
+    if len(found) != 1:
+        held = ", ".join(repr(file.name) for file in found) or "no .onnx file"
+        raise ModelError(f"The folder {str(path)!r} holds {held}. Name the model file to load.")
+    return found[0]
+
+
+def _from_hub(address: str) -> tuple[Path, Callable[[PurePosixPath], Path]]:
+    """The downloaded model, and a function that downloads a file from beside it."""
+    parts = address.removeprefix(HUB_PREFIX).split("/", 2)
+    if len(parts) < 3 or not all(parts):
+        raise InputError(f"{address!r} names no file. Write {HUB_PREFIX}owner/repo/file.onnx.")
+    repo, _, revision = f"{parts[0]}/{parts[1]}".partition("@")
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError as error:
+        raise UnsupportedError(
+            f"Reading {address!r} needs `pip install huggingface_hub`."
+        ) from error
+
+    def download(file: PurePosixPath) -> Path:
+        try:
+            return Path(hf_hub_download(repo, str(file), revision=revision or None))
+        except Exception as error:  # The client's errors share no narrower base.
+            reason = next(iter(str(error).strip().splitlines()), "")
+            raise ModelError(
+                f"Cannot download {str(file)!r} from the Hugging Face repository {repo!r} "
+                f"({type(error).__name__}: {reason}). Check the name and the connection; a "
+                "private or gated repository needs `hf auth login`."
+            ) from error
+
+    model = PurePosixPath(parts[2])
+    return download(model), lambda location: download(model.parent / location)

@@ -1,0 +1,41 @@
+"""Linear quantization. The scale and the zero point broadcast against the data."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fusewright.ir.graph import Value
+from fusewright.ir.guards import Checks
+from fusewright.ir.op import DType
+from fusewright.ops.elementwise import elementwise, same_dtype
+from fusewright.ops.numpy_math import is_float
+
+
+def _quantized(c: Checks, x: Value, scale: Value, zero: Value) -> DType:
+    c.require(is_float(same_dtype(c, x, scale)), "its input and scale must be floats")
+    c.require(zero.dtype.kind in "iu", "its zero point must be an integer")
+    return zero.dtype
+
+
+def _quantize(m: Any, x: Any, scale: Any, zero: Any) -> Any:
+    """The quotient is rounded to float32 first, since that decides which way a tie goes."""
+    single, limits = np.dtype(np.float32), np.iinfo(zero.dtype)
+    steps = m.rint(m.cast(x / scale, single)) + m.cast(zero, single)
+    return m.cast(m.minimum(m.maximum(steps, limits.min), limits.max), zero.dtype)
+
+
+def _dequantized(c: Checks, x: Value, scale: Value, zero: Value) -> DType:
+    c.require(same_dtype(c, x, zero).kind in "iu", "its input and zero point must be integers")
+    c.require(is_float(scale.dtype), "its scale must be a float")
+    return scale.dtype
+
+
+def _dequantize(m: Any, x: Any, scale: Any, zero: Any) -> Any:
+    whole = np.dtype(np.int32)
+    return m.cast(m.cast(x, whole) - m.cast(zero, whole), scale.dtype) * scale
+
+
+elementwise("QuantizeLinear", _quantize, _quantized)
+elementwise("DequantizeLinear", _dequantize, _dequantized, folding="never")
