@@ -228,3 +228,13 @@ def fma(a: Operand, b: Operand, c: Operand) -> Vec:
     """a * b + c, rounded once where the target can. Nothing else is ever contracted."""
     x, y, z = together(a, b, c)
     return x.call("fmuladd", y, z) if x.dtype.kind == "f" else x * y + z
+
+
+def transposed(rows: Sequence[Vec]) -> list[Vec]:
+    """A square of vectors, transposed by rounds of interleaving."""
+    lanes, half = len(rows), len(rows) // 2
+    low = [lane // 2 + lanes * (lane % 2) for lane in range(lanes)]
+    for _ in range(lanes.bit_length() - 1):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [a.shuffle([i + skip for i in low], b) for a, b in pairs for skip in (0, half)]
+    return list(rows)

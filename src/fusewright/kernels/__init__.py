@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 
-from fusewright.kernels import elementwise, product, reduction, rows, window
+from fusewright.kernels import attention, elementwise, product, reduction, rows, window, winograd
 from fusewright.kernels.kernel import Kernel
 
 GENERATORS: dict[str, Callable[[Kernel], None]] = {
     "packed_matmul": product.matmul,
     "packed_conv": product.conv,
+    "winograd_conv": winograd.winograd,
+    "attention": attention.attention,
     "depthwise_conv": window.depthwise,
     "max_pool_nhwc": window.max_pool,
     "average_pool_nhwc": window.average_pool,

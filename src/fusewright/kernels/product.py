@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusewright.codegen.memory import Pointer
 from fusewright.codegen.vector import I64
@@ -13,7 +13,7 @@ from fusewright.ir import dims
 from fusewright.ir.dims import Size
 from fusewright.ir.expr import Index, Read, broadcast_index, flatten, unflatten
 from fusewright.kernels.elements import element, finish, linear, prefetch_row, trace
-from fusewright.kernels.kernel import THREADS, Kernel, share
+from fusewright.kernels.kernel import THREADS, Kernel, Span, share
 from fusewright.kernels.tile import Tile
 from fusewright.ops.window import window_axes
 
@@ -86,9 +86,6 @@ def multiply(k: Kernel, p: Product) -> None:
     first_tile, tile_count = map(k.settle, share(tiles, blocks, block))
     top, left = p.corner(batch)
     column = panel * tile.width
-    width = (
-        tile.width if p.columns % tile.width == 0 else dims.minimum(tile.width, p.columns - column)
-    )
     steps_before = (p.panels(batch) * panels + panel) * p.taps * p.depth
 
     with k.loop(chunks) as chunk:
@@ -122,7 +119,14 @@ def multiply(k: Kernel, p: Product) -> None:
                 ahead=ahead,
             )
             with k.when(last):
-                finish_tile(k, tile, out, top + first_row, height, left + column, width, p.columns)
+                finish_tile(k, tile, out, top + first_row, height, left, column, p.columns)
+
+
+def panel_spans(k: Kernel, tile: Tile, start: Size, columns: Size) -> Iterator[Span]:
+    """The columns of the panel at `start`. Only the last panel can be narrow."""
+    full, narrow = columns % tile.width == 0, dims.proves_at_most(columns, tile.width - 1)
+    for whole in k.branches(full if full or narrow else k.less(start + tile.width - 1, columns)):
+        yield from k.spans(tile.width if whole else columns % tile.width, start, tile.lanes)
 
 
 def finish_tile(
@@ -132,17 +136,19 @@ def finish_tile(
     top: Size,
     rows: Size,
     left: Size,
-    width: Size,
+    start: Size,
     columns: Size,
 ) -> None:
-    """Finish `rows` by `width` sums. Only the last panel of `columns` can be narrow."""
-    full = bool(columns % tile.width == 0)
-    narrow = dims.proves_at_most(columns, tile.width - 1)
-    for whole in k.branches(full if full or narrow else k.less(tile.width - 1, width)):
-        with k.loop(rows) as r:
-            for span in k.spans(tile.width if whole else columns % tile.width, left, tile.lanes):
-                computed = (sums + (r * tile.width + span.start - left)).load(span.lanes)
-                finish(k, top + r, span, computed)
+    """Finish `rows` of the panel at `start`, of `columns` that begin at `left` in the result."""
+    with k.loop(rows) as r:
+        for span in panel_spans(k, tile, start, columns):
+            computed = (sums + (r * tile.width + span.start - start)).load(span.lanes)
+            finish(
+                k,
+                top + r,
+                replace(span, start=span.start + left, position=span.position + left),
+                computed,
+            )
 
 
 def matmul(k: Kernel) -> None:

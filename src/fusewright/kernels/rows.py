@@ -46,7 +46,7 @@ def masked(span: Span, value: Vec, otherwise: float) -> Vec:
     return value if span.mask is None else where(span.mask, value, otherwise)
 
 
-def _sum(k: Kernel, length: Size, term: Callable[[Span], Vec]) -> Vec:
+def row_sum(k: Kernel, length: Size, term: Callable[[Span], Vec]) -> Vec:
     lanes = k.lanes_for(length)
     zero = k.constant(0, k.anchor.output.dtype, lanes)
     total, short = k.variable(zero), dims.proves_at_most(length, SUM_BLOCK)
@@ -80,7 +80,7 @@ def softmax(k: Kernel) -> None:
             (copy + span.start).store(shifted if logarithm else result)
             return result
 
-        total = _sum(k, length, weight)
+        total = row_sum(k, length, weight)
         correction = vector_math.log(total) if logarithm else 1 / total
         for span in k.spans(length):
             value = (copy + span.start).load(span.lanes)
@@ -100,14 +100,16 @@ def normalization(k: Kernel) -> None:
                 (copy + span.start).store(value)
                 return value
 
-            mean = _sum(k, length, shifted) / count
+            mean = row_sum(k, length, shifted) / count
 
         def square(span: Span) -> Vec:
             value = (copy + span.start).load(span.lanes) - mean if bias else _fetch(k, row, span)
             (copy + span.start).store(value)
             return value * value
 
-        factor = 1 / vector_math.sqrt(_sum(k, length, square) / count + k.anchor.attrs["epsilon"])
+        factor = 1 / vector_math.sqrt(
+            row_sum(k, length, square) / count + k.anchor.attrs["epsilon"]
+        )
         for span in k.spans(length):
             normal = (copy + span.start).load(span.lanes) * factor
             gain, *shift = (element(k, value, (span.position,), span) for value in (scale, *bias))

@@ -1,6 +1,9 @@
 """The core ops, a file per family. Importing this package registers them all."""
 
 from fusewright.ops import (
+    attention,
+    control,
+    delegated,
     elementwise,
     fused,
     linear,
@@ -10,10 +13,17 @@ from fusewright.ops import (
     quantization,
     reduction,
     resize,
+    selection,
+    simulated,
+    swin,
     window,
+    winograd,
 )
 
 __all__ = [
+    "attention",
+    "control",
+    "delegated",
     "elementwise",
     "fused",
     "linear",
@@ -23,5 +33,9 @@ __all__ = [
     "quantization",
     "reduction",
     "resize",
+    "selection",
+    "simulated",
+    "swin",
     "window",
+    "winograd",
 ]

@@ -46,6 +46,7 @@ FAMILIES = {
         "matmul": "MatMul packed_matmul",
         "conv": "Conv conv_nhwc packed_conv depthwise_conv winograd_conv",
         "pool": "MaxPool AveragePool max_pool_nhwc average_pool_nhwc",
+        "attention": "attention",
         "softmax": "Softmax LogSoftmax",
         "norm": "LayerNormalization RMSNormalization",
         "reduce": "ReduceSum ReduceMean ReduceProd ReduceMax ReduceMin",

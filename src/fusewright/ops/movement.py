@@ -15,10 +15,12 @@ from fusewright.errors import IndexRangeError
 from fusewright.ir import dims
 from fusewright.ir.dims import Shape, Size
 from fusewright.ir.expr import (
+    Choose,
     Expr,
     Index,
     Lookup,
     Number,
+    Read,
     Reader,
     broadcast_index,
     choose,
@@ -134,11 +136,19 @@ def _concat_index(read: Reader, at: Index, *parts: Value, axis: int) -> Expr:
         return read(parts[0], at)
     front, back = parts[: len(parts) // 2], parts[len(parts) // 2 :]
     beyond = at[axis] - sum(part.shape[axis] for part in front)
-    return choose(
+    chosen = choose(
         beyond,
         lambda: _concat_index(read, at, *front, axis=axis),
         lambda: _concat_index(read, replaced(at, axis, beyond), *back, axis=axis),
     )
+    match chosen:
+        case Choose(_, Read(x, first), Read(y, second)) if x is y and axis < len(at) - 1:
+            # Two parts of one tensor, as in a roll: a single read, with no branch.
+            jumps = [b - a for a, b in zip(first, second, strict=True)]
+            if dims.is_static(jumps):
+                past = dims.clamp(beyond + 1, 0, 1)
+                return Read(x, tuple(a + n * past for a, n in zip(first, jumps, strict=True)))
+    return chosen
 
 
 _movement("Concat", _concat_type, lambda *xs, axis: np.concatenate(xs, axis), _concat_index)

@@ -20,10 +20,11 @@ from fusewright.ops.numpy_math import is_float, precise
 
 def _row_type(c: Checks, x: Value, *per_column: Value, **_: Any) -> Type:
     c.require(x.rank >= 1 and is_float(x.dtype), "its input must be a float tensor with an axis")
+    length = x.shape[-1]
     for value in per_column:
         c.require(value.rank == 1, "its scale and bias must be vectors")
-        c.equal(x.shape[-1], value.shape[0], "the length of the normalized axis")
-    return Type(same_dtype(c, x, *per_column), x.shape)
+        length = c.equal(length, value.shape[0], "the length of the normalized axis")
+    return Type(same_dtype(c, x, *per_column), (*x.shape[:-1], length))
 
 
 def _below_maximum(x: Array) -> Any:

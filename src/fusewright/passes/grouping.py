@@ -62,12 +62,11 @@ def _merge(graph: Graph, groups: Iterable[tuple[Sequence[Node], Sequence[Value]]
     return graph.with_nodes(placed, {name: current.get(v, v) for name, v in graph.outputs.items()})
 
 
-def _keeps_rows(node: Node, anchor: Value, inside: set[Value]) -> bool:
-    """Whether `node` makes one element from each of the anchor's, in the same row and column."""
-    shape = node.output.shape
+def keeps_rows(node: Node, operand: Value) -> bool:
+    """Whether `node` makes one element from each of `operand`'s, in the same row and column."""
     if node.op.name == "Reshape":
-        return shape[-1:] == anchor.shape[-1:]
-    return bool(node.op.formula) and all(x.shape == shape for x in node.inputs if x in inside)
+        return node.output.shape[-1:] == operand.shape[-1:]
+    return bool(node.op.formula) and operand.shape == node.output.shape
 
 
 def _epilogue(graph: Graph, anchor: Node, order: dict[Node, int], free: set[Node]) -> list[Node]:
@@ -78,7 +77,7 @@ def _epilogue(graph: Graph, anchor: Node, order: dict[Node, int], free: set[Node
     while waiting[0] < len(order) and len(nodes) < MAX_NODES:
         position = waiting[0]
         node = graph.nodes[position]
-        if node not in free or not _keeps_rows(node, anchor.output, inside):
+        if node not in free or not all(keeps_rows(node, x) for x in node.inputs if x in inside):
             break
         while waiting and waiting[0] == position:
             heapq.heappop(waiting)
@@ -143,10 +142,9 @@ class _Group:
             return False
         if node.op.index:
             return len(self.paths[value]) * len(node.inputs) <= max(MAX_READS, len(node.inputs))
-        computed = self.anchor.inputs[0] if self.anchor else self.results[0]
+        sizes = [x.size for x in self.anchor.inputs[:3]] if self.anchor else []
         reread = (
-            not dims.proves_at_most(self.results[0].size, value.size)
-            and value.size != computed.size
+            not dims.proves_at_most(self.results[0].size, value.size) and value.size not in sizes
         )
         return len(self.paths[value]) == 1 and not (reread and _is_costly(node))
 

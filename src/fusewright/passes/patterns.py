@@ -16,7 +16,7 @@ from typing import TypeAlias
 from fusewright.ir.graph import Node, Value
 from fusewright.ir.op import Op
 
-Pattern: TypeAlias = "str | float | Leaf | Either | Call"
+Pattern: TypeAlias = "str | float | Leaf | Either | Call | Through | Moved"
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,19 @@ class Call:
 
     def accepts(self, op: Op) -> bool:
         return bool(self.ops(op)) if callable(self.ops) else op.name in self.ops
+
+
+@dataclass(frozen=True)
+class Through:
+    test: Callable[[Node, Value], object]
+    source: Pattern
+    most: int
+
+
+@dataclass(frozen=True)
+class Moved:
+    source: Pattern
+    result: Pattern
 
 
 def op(
@@ -68,6 +81,16 @@ def either(*options: Pattern) -> Either:
     return Either(options)
 
 
+def through(test: Callable[[Node, Value], object], source: Pattern, most: int = 8) -> Through:
+    """`source`, after a chain of up to `most` nodes that pass `test(node, operand on the chain)`."""
+    return Through(test, source, most)
+
+
+def moved(source: Pattern, *, result: Pattern = "") -> Moved:
+    """`source` after any data movement, which may fork and join, to a value matching `result`."""
+    return Moved(source, result)
+
+
 @dataclass(frozen=True)
 class Match:
     captures: Mapping[str, Value]
@@ -88,6 +111,18 @@ def matches(pattern: Pattern, value: Value, found: Match) -> Iterator[Match]:
                 yield from matches(option, value, found)
         case Call():
             yield from _match_call(pattern, value, found)
+        case Through(follows, source, most):
+            yield from matches(source, value, found)
+            if (node := value.node) and most:
+                for operand in dict.fromkeys(x for x in node.inputs if follows(node, x)):
+                    longer = replace(found, consumed=(*found.consumed, node))
+                    yield from matches(replace(pattern, most=most - 1), operand, longer)
+        case Moved(source, result):
+            for named in matches(result, value, found):
+                nodes, sources = _movement_above(value)
+                if len(sources) == 1:
+                    longer = replace(named, consumed=(*named.consumed, *nodes))
+                    yield from matches(source, sources[0], longer)
         case _:
             tolerance = 1e-3 if value.dtype.itemsize == 2 else 2e-7
             exact = float(pattern).is_integer()
@@ -101,6 +136,24 @@ def root_accepts(pattern: Pattern, root: Op) -> bool:
     if isinstance(pattern, Either):
         return any(root_accepts(option, root) for option in pattern.options)
     return isinstance(pattern, Call) and pattern.accepts(root)
+
+
+def _movement_above(value: Value, most: int = 32) -> tuple[list[Node], list[Value]]:
+    """The movement nodes that lead to `value`, and the tensors that they draw their data from."""
+    nodes: list[Node] = []
+    sources, reached = [], [value]
+    for current in reached:
+        node = current.node
+        fixed = node and (
+            node.op.name == "Concat" or all(x.data is not None for x in node.inputs[1:])
+        )
+        if node and node.op.index and node.inputs and fixed and len(nodes) < most:
+            nodes.append(node)
+            data = node.inputs if node.op.name == "Concat" else node.inputs[:1]
+            reached += [x for x in dict.fromkeys(data) if x not in reached]
+        else:
+            sources.append(current)
+    return nodes, sources
 
 
 def _capture(name: str, value: Value, found: Match) -> Iterator[Match]:

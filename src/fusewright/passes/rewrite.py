@@ -60,8 +60,9 @@ class Rule:
 def rule(pattern: Pattern) -> Callable[[Replace], Rule]:
     """Make a rule of a function `(builder, ...)` that returns the replacement, or None.
 
-    The function gets the captures that it names as parameters, and `root` (the matched node) and
-    `context` if it names those. Ops on constants fold as it builds them.
+    The function gets the captures that it names as parameters, and likewise `root` (the matched
+    node), `consumed` (all the matched nodes that it replaces) and `context`. Ops on constants
+    fold as it builds them.
     """
     return lambda replace: Rule(pattern, replace)
 
@@ -138,6 +139,7 @@ class _Sweep:
         names = (name for node in reversed(match.consumed) for name in node.names)
         b.names = tuple(dict.fromkeys(names))[:MAX_NAMES]
         offered: dict[str, Any] = {**match.captures, "root": root, "context": self.context}
+        offered["consumed"] = match.consumed
         try:
             inside = Counter(value for node in match.consumed for value in node.inputs)
             for node in match.consumed[1:]:

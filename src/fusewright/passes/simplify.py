@@ -88,6 +88,14 @@ def pad_into_conv(b: Builder, root: Node, x: Value, padded: Value) -> Value:
     return b.Conv(x, *root.inputs[1:], **{**root.attrs, "pads": pads})
 
 
+MERGE_MOVEMENT = rewrite_pass(
+    "merge_movement",
+    [same_type, transpose_in_place, merge_reshapes, merge_transposes],
+    written_for="Cast Expand Pad ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Reshape "
+    "Transpose",
+)
+"""It follows the named fusions: a partition into a single window must still look like one."""
+
 SIMPLIFY = rewrite_pass(
     "simplify",
     [
@@ -97,7 +105,6 @@ SIMPLIFY = rewrite_pass(
         neutral_operand,
         merge_reshapes,
         merge_transposes,
-        transpose_in_place,
         small_power,
         exact_reciprocal,
         pad_into_conv,

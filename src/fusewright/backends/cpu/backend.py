@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
 from fusewright.backends.cpu.lowering import UNGROUP, lowering
-from fusewright.backends.cpu.program import Program
+from fusewright.backends.cpu.program import Body, Program
 from fusewright.backends.cpu.storage import concatenates_in_place
 from fusewright.backends.cpu.support import is_native
+from fusewright.backends.cpu.winograd import winograd
 from fusewright.backends.protocol import Backend
 from fusewright.codegen.targets import Target, current_target
 from fusewright.ir.graph import Graph, Node
 from fusewright.passes import CLEAN_UP, GROUPING
 from fusewright.passes.layout import CHANNELS_LAST
 from fusewright.passes.pipeline import Context, Pass, run_passes
-from fusewright.passes.simplify import SIMPLIFY
+from fusewright.passes.simplify import MERGE_MOVEMENT
 
 
 class CpuBackend(Backend):
@@ -25,7 +27,7 @@ class CpuBackend(Backend):
         self.target = target or current_target()
 
     def default_passes(self) -> Sequence[Pass]:
-        return (*CLEAN_UP, CHANNELS_LAST, SIMPLIFY, *GROUPING)
+        return (*CLEAN_UP, CHANNELS_LAST, MERGE_MOVEMENT, winograd(self.target), *GROUPING)
 
     def pipeline(self, chosen: Sequence[Pass]) -> Sequence[Pass]:
         early = [step for step in chosen if step not in GROUPING]
@@ -35,9 +37,9 @@ class CpuBackend(Backend):
         return is_native(node) and not concatenates_in_place(node)
 
     def prepare(self, graph: Graph, *, threads: int, context: Context) -> Program:
-        def compile_body(body: Graph) -> Program:
-            inner = replace(context, observe=lambda name, graph: None)
-            optimized = run_passes(body, context.passes, inner)
-            return self.prepare(optimized, threads=threads, context=inner)
-
+        compile_body = functools.partial(self.prepare_body, threads=threads, context=context)
         return Program(graph, self.target, threads, context.estimate, compile_body)
+
+    def prepare_body(self, body: Graph, *, threads: int, context: Context) -> Body:
+        inner = replace(context, observe=lambda name, graph: None)
+        return self.prepare(run_passes(body, context.passes, inner), threads=threads, context=inner)

@@ -11,6 +11,7 @@ from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.rebuild import inline
 from fusewright.kernels.tile import Tile
+from fusewright.ops.delegated import ENGINE
 from fusewright.ops.fused import is_group
 from fusewright.ops.packed import PACKED, pack, pack_filters
 from fusewright.passes.conv_transpose import by_phases
@@ -25,7 +26,7 @@ FEW_CHANNELS = 8
 
 UNGROUP = Pass(
     "ungroup",
-    lambda graph, _: inline(graph, lambda node: is_group(node) or node.op in PACKED, fold=True),
+    lambda graph, _: inline(graph, lambda n: is_group(n) or n.op in (*PACKED, ENGINE), fold=True),
 )
 """A graph that was optimized or compiled before may have been so for another target."""
 
@@ -64,7 +65,7 @@ def _packing_rules(target: Target) -> list[Rule]:
 @cache
 def lowering(target: Target) -> Pass:
     def expand(graph: Graph, context: Context) -> Graph:
-        return inline(graph, lambda node: not is_native(node), fold=True)
+        return inline(graph, lambda node: not is_native(node) and node.op is not ENGINE, fold=True)
 
     return in_turn(
         Pass("lower", expand),
@@ -72,7 +73,7 @@ def lowering(target: Target) -> Pass:
             "lower",
             [by_phases, windowed, come_to_rest, merge_transposes, *_packing_rules(target)],
             written_for="Add AveragePool Conv ConvTranspose MatMul MaxPool Pad Reshape Slice Transpose "
-            "average_pool_nhwc conv_nhwc depthwise_conv max_pool_nhwc packed_conv packed_matmul "
-            "to_channels_first",
+            "average_pool_nhwc conv_nhwc depthwise_conv max_pool_nhwc packed_conv "
+            "packed_matmul to_channels_first",
         ),
     )

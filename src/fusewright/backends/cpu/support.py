@@ -16,6 +16,10 @@ def is_native(node: Node) -> bool:
         return False
     if is_group(node):
         return all(map(is_native, node.attrs["body"].nodes))
+    if node.op.name == "attention":
+        return all(map(is_native, node.attrs["scores"].nodes))
+    if node.op.name == "layernorm_shift_partition":
+        return True
     if node.op.formula:
         return _has_vector_form(node)
     family = FAMILIES.get(node.op.name, "conv" if node.op.name == "ConvTranspose" else None)
