@@ -48,6 +48,15 @@ def load(source: Source, params: str | os.PathLike[str] | bytes | None = None) -
     return onnx_reader.read_model(stored)
 
 
+def onnx_path(source: str) -> Path | None:
+    """The ONNX file that `load` reads for `source`, or None if it is of another format."""
+    if source.startswith(HUB_PREFIX):
+        return _from_hub(source)[0] if source.endswith(".onnx") else None
+    path = Path(source)
+    found = list(path.glob("*.onnx")) if path.is_dir() else [path]
+    return found[0] if len(found) == 1 and found[0].suffix.lower() == ".onnx" else None
+
+
 def _model_file(path: Path) -> Path:
     if not os.path.isdir(path):
         return path

@@ -2,10 +2,13 @@
 
 from fusewright.formats.converters import (
     arithmetic,
+    control,
+    indexing,
     layout,
     linear,
     normalization,
     quantization,
+    recurrent,
     reduction,
     resampling,
     window,
@@ -13,10 +16,13 @@ from fusewright.formats.converters import (
 
 __all__ = [
     "arithmetic",
+    "control",
+    "indexing",
     "layout",
     "linear",
     "normalization",
     "quantization",
+    "recurrent",
     "reduction",
     "resampling",
     "window",

@@ -19,7 +19,7 @@ UNCHANGED = """
     BitwiseXor Ceil Celu Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual
     HardSigmoid HardSwish IsInf IsNaN LeakyRelu Less LessOrEqual Log Mish Mod Mul Neg Not Or Pow
     PRelu Reciprocal Relu Round Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Tan Tanh
-    ThresholdedRelu Where Xor
+    ThresholdedRelu Where Xor Expm1 Log1p
 """.split()  # noqa: SIM905
 """The ops that are core ops of the same name, inputs and attributes."""
 

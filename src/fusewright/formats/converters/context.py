@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
+import onnx
 
 from fusewright.ir import dims
 from fusewright.ir.builder import Builder
@@ -46,6 +47,8 @@ class NeedsData(Exception):
 
     def __init__(self, value: Value | None = None) -> None:
         self.value = value
+        self.input: int | None = None
+        """Which of the node's inputs `value` comes from, once that has been worked out."""
 
 
 class NoCoreForm(Exception):
@@ -55,7 +58,6 @@ class NoCoreForm(Exception):
 class Subgraph(Protocol):
     """A graph attribute, which can be converted any number of times."""
 
-    input_count: int
     captures: list[Value]
     """The values of enclosing graphs that it reads."""
 
@@ -63,17 +65,17 @@ class Subgraph(Protocol):
         self, b: Context, inputs: Sequence[Value], captures: Sequence[Value]
     ) -> list[Value]: ...
 
-    def declared(self) -> list[tuple[int | None, ...] | None]:
-        """The shapes that the file claims for the outputs."""
-
 
 class Context(Builder):
     """A builder that knows which ONNX node it is converting."""
 
-    def __init__(self) -> None:
+    def __init__(self, outer: Context | None = None) -> None:
         super().__init__()
-        self.op_type = ""
-        self.version = 0
+        self.names = outer.names if outer else ()
+        self.op_type: str = outer.op_type if outer else ""
+        self.version: int = outer.version if outer else 0
+        self.containers: dict[Value, onnx.TypeProto] = outer.containers if outer else {}
+        """The ONNX type of each value that is a sequence, a map or an optional."""
         self.wanted: list[bool] = []
         """For each output of the node, whether the model names it."""
         self._bound: dict[Value, Array] = {}

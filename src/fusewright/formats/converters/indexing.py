@@ -1,0 +1,137 @@
+"""Ops that pick, place or count elements by position."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fusewright.formats.converters.context import Context, NeedsData, converts
+from fusewright.formats.onnx_file import dtype_of
+from fusewright.ir import dims
+from fusewright.ir.graph import Value
+from fusewright.ops import compose
+from fusewright.ops.movement import replaced
+
+
+@converts("GatherND")
+def _gather_nd(b: Context, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    depth, outer = indices.shape[-1], indices.shape[:-1]
+    if not isinstance(depth, int):
+        raise NeedsData
+    end = batch_dims + depth
+    b.require(end <= x.rank and batch_dims < indices.rank, "its index tuples are too long")
+    row = b.constant(0, np.int64)
+    for axis, size in enumerate(x.shape[:end]):
+        if axis < batch_dims:
+            b.equal(outer[axis], size, f"axis {axis} of the indices")
+            position = compose.positions(b, size, axis, len(outer))
+        else:  # The Gather checks the index, and counts a negative one from the end.
+            index = compose.select(b, indices, -1, axis - batch_dims)
+            position = b.Gather(b.Iota(count=size), index, axis=0)
+        row = b.Add(b.Mul(row, size), position) if axis else position
+    rows = compose.reshape(b, x, (dims.prod(x.shape[:end]), *x.shape[end:]))
+    return b.Gather(rows, compose.broadcast_to(b, row, outer), axis=0)
+
+
+@converts("ScatterND")
+def _scatter_nd(
+    b: Context, x: Value, indices: Value, updates: Value, *, reduction: str = "none"
+) -> Value:
+    if not dims.is_static(indices.shape[-1:]):
+        raise NeedsData
+    return b.ScatterND(x, indices, updates, reduction=reduction)
+
+
+@converts("ScatterElements", "Scatter")
+def _scatter_elements(
+    b: Context, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+) -> Value:
+    return b.ScatterElements(x, indices, updates, axis=b.axis(axis, x.rank), reduction=reduction)
+
+
+@converts("Trilu")
+def _trilu(b: Context, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    b.require(x.rank >= 2, "its input must have at least two axes")
+    diagonal = b.Sub(b.Iota(count=x.shape[-1]), compose.positions(b, x.shape[-2], 0, 2))
+    limit = compose.reshape(b, k, ()) if k else 0
+    return b.Where(b.op("GreaterOrEqual" if upper else "LessOrEqual", diagonal, limit), x, 0)
+
+
+@converts("EyeLike")
+def _eye_like(b: Context, x: Value, *, k: int = 0, dtype: int = 0) -> Value:
+    rows, columns = x.shape
+    diagonal = b.Sub(b.Iota(count=columns), compose.positions(b, rows, 0, 2))
+    return compose.cast(b, b.Equal(diagonal, k), dtype_of(dtype) if dtype else x.dtype)
+
+
+@converts("OneHot")
+def _one_hot(b: Context, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
+    axis, count = b.axis(axis, indices.rank + 1), b.length(compose.cast(b, depth, np.int64))
+    index = compose.unsqueeze(b, compose.cast(b, indices, np.int64), axis)
+    index = b.Where(b.Less(index, 0), b.Add(index, count), index)
+    hot = b.Equal(index, compose.positions(b, count, axis, index.rank))
+    return b.Where(hot, compose.select(b, values, 0, 1), compose.select(b, values, 0, 0))
+
+
+@converts("ReverseSequence")
+def _reverse_sequence(
+    b: Context, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
+) -> Value:
+    batch_axis, time_axis = b.axes([batch_axis, time_axis], x.rank)
+    time = compose.positions(b, x.shape[time_axis], time_axis, x.rank)
+    mirrored = b.Sub(b.Sub(compose.along(b, lengths, batch_axis, x.rank), 1), time)
+    source = compose.broadcast_to(b, b.Where(b.Less(mirrored, 0), time, mirrored), x.shape)
+    return b.GatherElements(x, source, axis=time_axis)
+
+
+@converts("CumSum", "CumProd")
+def _cumulative(
+    b: Context, x: Value, which: Value, *, exclusive: int = 0, reverse: int = 0
+) -> Value:
+    axis, none = b.axis(b.number(which), x.rank), [0] * x.rank
+    x = compose.flip(b, x, axis) if reverse else x
+    if exclusive:
+        shifted = compose.pad(b, x, replaced(none, axis, 1), none, b.op_type == "CumProd")
+        x = compose.narrow(b, shifted, axis, 0, x.shape[axis])
+    y = b.op(b.op_type, x, axis=axis)
+    return compose.flip(b, y, axis) if reverse else y
+
+
+@converts("TopK")
+def _top_k(
+    b: Context,
+    x: Value,
+    count: Value | None = None,
+    *,
+    k: int = 0,
+    axis: int = -1,
+    largest: int = 1,
+    sorted: int = 1,
+) -> Sequence[Value]:
+    size = b.length(count) if count else k
+    return b.ops("TopK", x, k=size, axis=b.axis(axis, x.rank), largest=largest)
+
+
+@converts("NonZero")
+def _non_zero(b: Context, x: Value) -> Value:
+    return b.NonZero(x)
+
+
+@converts("Compress")
+def _compress(b: Context, x: Value, condition: Value, *, axis: int | None = None) -> Value:
+    x = compose.reshape(b, x, [x.size]) if axis is None else x
+    kept = compose.select(b, b.NonZero(condition), 0, 0)
+    return b.Gather(x, kept, axis=b.axis(axis or 0, x.rank))
+
+
+@converts("NonMaxSuppression")
+def _suppression(
+    b: Context, boxes: Value, scores: Value, *given: Value | None, center_point_box: int = 0
+) -> Value:
+    defaults = (np.int64(0), np.float32(0), np.float32(-np.inf))
+    limits = [
+        compose.reshape(b, value, ()) if value and value.size != 0 else b.constant(default)
+        for value, default in zip((*given, None, None, None), defaults, strict=False)
+    ]
+    return b.NonMaxSuppression(boxes, scores, *limits, center_point_box=center_point_box)
