@@ -1,0 +1,115 @@
+"""OpenVINO. Its CPU device runs oneDNN's kernels."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fusewright.backends.peer import Extents, Peer, Session, import_engine
+from fusewright.errors import UnsupportedError
+from fusewright.ir.graph import Node
+
+_NARROWED = (np.dtype(np.float64), np.dtype(np.uint32), np.dtype(np.uint64))
+
+
+@cache
+def runtime() -> Any:
+    """Without its telemetry package in sight, OpenVINO reports nothing."""
+    return import_engine("openvino", hidden=["openvino_telemetry"])
+
+
+@cache
+def _core() -> Any:
+    return runtime().Core()
+
+
+@cache
+def _has_device(device: str) -> bool:
+    try:
+        _core().get_property(device, "SUPPORTED_PROPERTIES")
+    except RuntimeError:
+        return False
+    return True
+
+
+class OpenVinoBackend(Peer):
+    """`config` holds properties for `compile_model`. The other options are those of `Peer`."""
+
+    name, title = "openvino", "OpenVINO"
+
+    def __init__(
+        self, *, device: str = "CPU", config: Mapping[str, Any] | None = None, **options: Any
+    ) -> None:
+        super().__init__(**options)
+        exact = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+        self.device, self.config = device, {**exact, **(config or {})}
+
+    def identity(self) -> str:
+        if not _has_device(self.device):
+            raise UnsupportedError(
+                f"OpenVINO has no device {self.device!r} here, only {_core().available_devices}."
+            )
+        return f"{self.title} {runtime().__version__} {self.device} {self.config}"
+
+    def refusal(self, node: Node) -> str | None:
+        reason = super().refusal(node)
+        narrowed = (v.dtype for v in (*node.inputs, *node.outputs) if v.dtype in _NARROWED)
+        return reason or next((f"OpenVINO would narrow its {d} values" for d in narrowed), None)
+
+    def load(self, file: Path, extents: Extents, threads: int, key: str | None) -> Session:
+        config = self.config
+        if self.device == "CPU":
+            config = {"INFERENCE_NUM_THREADS": threads, **config}
+        if key and (stored := self.cache.read(key)) is not None:
+            with contextlib.suppress(RuntimeError):
+                return _session(_core().import_model(io.BytesIO(stored), self.device, config))
+        model = _core().read_model(file)
+        ranges = {
+            port: runtime().PartialShape(
+                [runtime().Dimension(low, -1 if high is None else high) for low, _, high in axes]
+            )
+            for port in model.inputs
+            for name, axes in extents.items()
+            if name in port.get_names() and port.get_partial_shape().is_dynamic
+        }
+        if ranges:
+            model.reshape(ranges)
+        compiled = _core().compile_model(model, self.device, config)
+        if key:
+            with contextlib.suppress(RuntimeError):  # Not every device can export.
+                self.cache.write(key, compiled.export_model().getbuffer())
+        return _session(compiled)
+
+
+def _session(compiled: Any) -> Session:
+    """A request serves one call at a time, so concurrent calls each take their own."""
+    ports = [port.get_names() for port in compiled.inputs]
+    idle = [compiled.create_infer_request()]
+
+    def run(inputs: Mapping[str, Any]) -> list[Any]:
+        try:
+            request = idle.pop()
+        except IndexError:
+            request = compiled.create_infer_request()
+        arrays = [inputs[next(name for name in names if name in inputs)] for names in ports]
+        request.infer([_shareable(x) for x in arrays], share_inputs=True, share_outputs=True)
+        outputs = [_copied(tensor) for tensor in request.output_tensors]
+        idle.append(request)
+        return outputs
+
+    return run
+
+
+def _shareable(array: Any) -> Any:
+    return array.astype(str) if array.dtype == object else np.require(array, None, ["C", "A", "W"])
+
+
+def _copied(tensor: Any) -> Any:
+    is_text = tensor.element_type == runtime().Type.string
+    return tensor.str_data.astype(object) if is_text else tensor.data.copy()

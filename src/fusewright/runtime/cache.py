@@ -1,0 +1,116 @@
+"""A cache on disk, shared by processes, for things that are slow to build.
+
+It can only ever save time: an entry that is damaged counts as absent, and one that cannot be
+written is dropped. An entry appears by a rename, so nothing needs a lock.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import mmap
+import os
+import re
+import shutil
+import struct
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from fusewright.errors import InputError
+from fusewright.formats.atomic import replacing
+
+_TRAILER = struct.Struct("<32sI")
+"""The key and the checksum follow the data, so that the data starts on a page."""
+_OURS = re.compile(r"[0-9a-f]{64}\.(entry|folder)|\.[0-9a-f]{16}\.part")
+
+
+def content_key(*parts: str | bytes | memoryview | Path) -> str:
+    """A digest of `parts`. A path stands for the contents of its file."""
+    total = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, Path):
+            with part.open("rb") as file:
+                total.update(hashlib.file_digest(file, "sha256").digest())
+        else:
+            total.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
+    return total.hexdigest()
+
+
+@dataclass(frozen=True)
+class Cache:
+    """Entries by `content_key`. Those used longest ago go first. No `root` means no cache."""
+
+    root: Path | None
+    max_bytes: int = 4 << 30
+    max_entries: int = 2048
+
+    @classmethod
+    def default(cls) -> Cache:
+        """In the folder that FUSEWRIGHT_CACHE names, or else the user's. "off" turns it off."""
+        if chosen := os.environ.get("FUSEWRIGHT_CACHE"):
+            return cls(None if chosen == "off" else Path(os.path.expanduser(chosen)).absolute())
+        import platformdirs
+
+        return cls(platformdirs.user_cache_path("fusewright"))
+
+    def read(self, key: str) -> memoryview | None:
+        """The entry's data, mapped read-only. It stays valid if the entry is evicted."""
+        if self.root is None:
+            return None
+        path = self.root / f"{key}.entry"
+        try:
+            with path.open("rb") as file:
+                stored = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        except (OSError, ValueError):
+            return None
+        data = stored[: -_TRAILER.size]
+        if stored[-_TRAILER.size :] != _trailer(key, data):
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        return data
+
+    def write(self, key: str, data: bytes | memoryview) -> None:
+        if self.root is None or memoryview(data).nbytes + _TRAILER.size > self.max_bytes:
+            return
+        with contextlib.suppress(OSError, InputError):
+            self.root.mkdir(0o700, parents=True, exist_ok=True)
+            with replacing(self.root / f"{key}.entry") as temporary, temporary.open("wb") as file:
+                file.write(data)
+                file.write(_trailer(key, data))
+            self._evict(self.root)
+
+    def folder(self, key: str) -> Path | None:
+        """An entry for a library that keeps files of its own. It is bounded, but not checked."""
+        if self.root is None:
+            return None
+        path = self.root / f"{key}.folder"
+        try:
+            self.root.mkdir(0o700, parents=True, exist_ok=True)
+            path.mkdir(exist_ok=True)
+            os.utime(path)
+            self._evict(self.root)
+        except OSError:
+            return None
+        return path if os.access(path, os.W_OK) else None
+
+    def _evict(self, root: Path) -> None:
+        """Files that the cache did not make are never counted or removed."""
+        entries = []
+        for path in root.iterdir():
+            with contextlib.suppress(OSError):
+                if _OURS.fullmatch(path.name):
+                    files = path.rglob("*") if path.is_dir() else [path]
+                    size = sum(file.stat().st_size for file in files)
+                    entries.append((path.stat().st_mtime_ns, size, path))
+        total = 0
+        for count, (_, size, path) in enumerate(sorted(entries, reverse=True), 1):
+            total += size
+            if total > self.max_bytes or count > self.max_entries:
+                with contextlib.suppress(OSError):
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def _trailer(key: str, data: bytes | memoryview) -> bytes:
+    return _TRAILER.pack(bytes.fromhex(key), zlib.crc32(data))
