@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import os
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
@@ -11,11 +12,19 @@ from typing import Annotated, Any
 
 import typer
 
+from fusewright.cli.bench import bench
+from fusewright.cli.inspect import inspect
+from fusewright.cli.optimize import optimize
 from fusewright.cli.run import run
 from fusewright.cli.terminal import say
 from fusewright.errors import FusewrightError
 
-COMMANDS: tuple[Callable[..., None], ...] = (run,)
+COMMANDS: tuple[Callable[..., None], ...] = (
+    inspect,
+    run,
+    bench,
+    optimize,
+)
 """A command's docstring is its help. One whose check fails raises `typer.Exit(1)`."""
 
 BAD_INPUT = 2
@@ -68,6 +77,7 @@ for _command in COMMANDS:
 
 
 def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # They would tear our own.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="fusewright")

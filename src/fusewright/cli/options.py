@@ -8,6 +8,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from fusewright.backends import BACKENDS, find_backend
+from fusewright.backends.delegate import Delegate
+from fusewright.backends.protocol import Backend
 from fusewright.engine.shapes import Range
 from fusewright.errors import InputError
 from fusewright.ir.graph import Graph
@@ -46,8 +49,19 @@ Threads = Annotated[
     Option("--threads", "-t", metavar="N", help="By default, all that this process may use."),
 ]
 BackendName = Annotated[
-    str,
-    Option("--backend", "-b", metavar="NAME", help="cpu, reference, onnxruntime or openvino."),
+    str, Option("--backend", "-b", metavar="NAME", help=f"One of {', '.join(BACKENDS)}.")
+]
+KeepOut = Annotated[
+    list[str] | None,
+    Option("--keep-out", metavar="OP,OP", help="Ops that another engine is not to be given."),
+]
+MinSubgraphSize = Annotated[
+    int | None,
+    Option(
+        "--min-subgraph-size",
+        metavar="N",
+        help="Give another engine only clusters of more than this many nodes.",
+    ),
 ]
 Passes = Annotated[
     list[str] | None,
@@ -65,6 +79,19 @@ def names(texts: Iterable[str] | None) -> list[str]:
 def pass_names(texts: Iterable[str] | None) -> list[str] | None:
     """What `--passes` means for `passes=`."""
     return None if texts is None else names(texts)
+
+
+def parse_backend(name: str, keep_out: Iterable[str] | None, min_size: int | None) -> Backend:
+    """What `--backend`, `--keep-out` and `--min-subgraph-size` mean for `backend=`."""
+    backend = find_backend(name)
+    given = {"keep_out": names(keep_out) or None, "min_subgraph_size": min_size}
+    settings = {key: setting for key, setting in given.items() if setting is not None}
+    if settings and not isinstance(backend, Delegate):
+        raise InputError(
+            f"The back end {name!r} hands nothing to another engine, so --keep-out and "
+            "--min-subgraph-size mean nothing to it."
+        )
+    return find_backend(name, **settings) if settings else backend
 
 
 def parse_shapes(graph: Graph, texts: Iterable[str] | None) -> dict[str, tuple[int, ...] | Range]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +10,7 @@ from typer import Option
 
 from fusewright.cli import options, terminal
 from fusewright.cli.inputs import describe_made_up, gather_inputs
+from fusewright.cli.timing import timed
 from fusewright.engine.compiler import compile
 from fusewright.formats import load
 from fusewright.formats.tensors import write_tensors
@@ -29,6 +29,8 @@ def run(
         Option("--output", "-o", metavar="FILE", help="Write the outputs: .npz, .npy or .json."),
     ] = None,
     backend: options.BackendName = "cpu",
+    keep_out: options.KeepOut = None,
+    min_subgraph_size: options.MinSubgraphSize = None,
     threads: options.Threads = None,
     passes: options.Passes = None,
     skip: options.Skip = None,
@@ -41,6 +43,7 @@ def run(
     Example:
       fusewright run model.onnx --input x=image.npy -o outputs.npz
     """
+    runner = options.parse_backend(backend, keep_out, min_subgraph_size)
     with terminal.progress(f"Loading {model}") as step:
         graph = load(model)
         shapes = options.parse_shapes(graph, shape)
@@ -50,14 +53,12 @@ def run(
             graph,
             shapes=shapes,
             threads=threads,
-            backend=backend,
+            backend=runner,
             passes=options.pass_names(passes),
             skip=options.names(skip),
         )
         step("Running")
-        began = time.perf_counter()
-        outputs = engine.run(inputs)
-        seconds = time.perf_counter() - began
+        outputs, seconds = timed(lambda: engine.run(inputs))
         if output:
             write_tensors(output, outputs)
     summaries = {name: _summary(result) for name, result in outputs.items()}

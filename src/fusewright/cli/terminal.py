@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
@@ -18,6 +19,7 @@ from rich.text import Text
 from fusewright.ir.text import printable
 
 _UNLIMITED = 10_000
+_GAP = 3
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -39,19 +41,34 @@ def heading(text: str) -> None:
 
 
 def table(
-    columns: Sequence[str], rows: Iterable[Sequence[object]], *, numeric: Iterable[str] = ()
+    columns: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    *,
+    numeric: Iterable[str] = (),
+    shorten: str = "",
 ) -> None:
-    """Print `rows`. The `numeric` columns are set to the right, and the others fold if need be."""
-    right = set(numeric)
+    """Print `rows`, with the `numeric` columns set to the right.
+
+    Where the terminal is too narrow, the column named by `shorten` loses the start of its cells,
+    and other text folds.
+    """
+    console, right = _console(), set(numeric)
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    if shorten:
+        at = columns.index(shorten)
+        widths = [max(map(cell_len, column)) for column in zip(columns, *cells, strict=True)]
+        room = max(12, console.width - sum(widths) + widths[at] - _GAP * (len(columns) - 1))
+        for row in cells:
+            row[at] = row[at] if len(row[at]) <= room else "..." + row[at][3 - room :]
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="dim")
     for name in columns:
         if name in right:
             grid.add_column(name, justify="right", no_wrap=True)
         else:
             grid.add_column(name, overflow="fold")
-    for row in rows:
-        grid.add_row(*(Text(printable(str(cell))) for cell in row))
-    _console().print(grid)
+    for row in cells:
+        grid.add_row(*map(Text, row))
+    console.print(grid)
 
 
 def print_json(report: Any) -> None:

@@ -1,0 +1,234 @@
+"""`fusewright bench`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from functools import partial
+from typing import Annotated, Any, TypeAlias
+
+from typer import Exit, Option
+
+from fusewright.backends.cpu import CpuBackend
+from fusewright.backends.peer import Peer, Session, exported
+from fusewright.cli import options, terminal
+from fusewright.cli.inputs import describe_made_up, gather_inputs
+from fusewright.cli.profile import profile as profile_kernels
+from fusewright.cli.profile import show_profile
+from fusewright.cli.terminal import counted, show_bytes, show_seconds
+from fusewright.cli.timing import (
+    Times,
+    find_peer,
+    left_dynamic,
+    open_peer,
+    peak_memory,
+    race,
+    timed,
+)
+from fusewright.engine.compiler import compile, thread_count
+from fusewright.errors import FusewrightError
+from fusewright.formats.sources import load, onnx_path
+from fusewright.ir.graph import Graph
+from fusewright.runtime.peak import peak_flops
+from fusewright.scan.compare import compare_all
+from fusewright.scan.rounding import is_rounding
+
+OURS = "fusewright"
+
+Figures: TypeAlias = dict[str, Any]
+
+
+def bench(
+    model: options.Model,
+    input: options.Input = None,
+    shape: options.Shape = None,
+    vs: Annotated[
+        list[str] | None,
+        Option("--vs", metavar="A,B", help="Also time these engines: onnxruntime, openvino."),
+    ] = None,
+    profile: Annotated[
+        bool, Option("--profile", help="Show the time and the GFLOP/s of each kernel.")
+    ] = False,
+    top: Annotated[
+        int, Option(min=0, metavar="N", help="How many kernels --profile lists. 0 is all.")
+    ] = 15,
+    seconds: Annotated[
+        float, Option(min=0, max=86400, metavar="S", help="How long to time each engine.")
+    ] = 2.0,
+    rtol: Annotated[
+        float,
+        Option(min=0, metavar="X", help="The error allowed, over an output's largest magnitude."),
+    ] = 1e-4,
+    atol: Annotated[float, Option(min=0, metavar="X", help="The error allowed besides.")] = 1e-6,
+    backend: options.BackendName = "cpu",
+    keep_out: options.KeepOut = None,
+    min_subgraph_size: options.MinSubgraphSize = None,
+    threads: options.Threads = None,
+    passes: options.Passes = None,
+    skip: options.Skip = None,
+    seed: options.Seed = 0,
+    json: options.Json = False,
+) -> None:
+    """Compile a model, check it against the reference, and time it.
+
+    \b
+    Examples:
+      fusewright bench hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
+      fusewright bench model.onnx --shape x=8x3x224x224 --vs onnxruntime,openvino --profile
+    """
+    runner = options.parse_backend(backend, keep_out, min_subgraph_size)
+    count = thread_count(threads)
+    with terminal.progress(f"Loading {model}") as step:
+        peers = {name: find_peer(name) for name in options.names(vs)}
+        graph, load_seconds = timed(lambda: load(model))
+        shapes = options.parse_shapes(graph, shape)
+        inputs, made_up = gather_inputs(graph, input, shapes, seed)
+        step("Compiling")
+        engine, compile_seconds = timed(
+            lambda: compile(
+                graph,
+                shapes={**left_dynamic(graph, inputs), **shapes},
+                threads=count,
+                backend=runner,
+                passes=options.pass_names(passes),
+                skip=options.names(skip),
+            )
+        )
+        outputs, first_seconds = timed(lambda: engine.run(inputs))
+        memory = peak_memory()  # Before the reference and the peers add theirs.
+        kernels = None
+        if profile:
+            step("Profiling")
+            kernels = profile_kernels(engine, inputs, seconds)
+
+        step("Checking against the reference")
+        reference = compile(graph, shapes=shapes, backend="reference")
+        expected = reference.run(inputs)
+        check = partial(_check, reference.graph, inputs, expected, atol, rtol)
+        results = {OURS: check(outputs) | {"compile_seconds": compile_seconds}}
+        calls: dict[str, Callable[[], object]] = {OURS: partial(engine.run, inputs)}
+        for name, peer in peers.items():
+            step(f"Starting {name}")
+            try:
+                session, start_seconds = _start(peer, model, graph, inputs, count)
+                answer = dict(zip(graph.outputs, session(inputs), strict=False))
+            except FusewrightError as error:
+                results[name] = {"failure": str(error)}
+            else:
+                results[name] = check(answer) | {"compile_seconds": start_seconds}
+                calls[name] = partial(session, inputs)
+        for name, times in race(calls, seconds, step).items():
+            results[name] |= _figures(times)
+        peak = peak_flops(count) if profile else 0
+
+    report: Figures = {
+        "model": model,
+        "backend": runner.name,
+        "target": runner.target.name if isinstance(runner, CpuBackend) else None,
+        "threads": count,
+        "inputs": {name: array.shape for name, array in inputs.items()},
+        "random_inputs": made_up,
+        "load_seconds": load_seconds,
+        "first_run_seconds": first_seconds,
+        "peak_memory_bytes": memory,
+        **results.pop(OURS),
+        "peers": results,
+    }
+    for result in filter(lambda result: "p50_ms" in result, results.values()):
+        result["speedup"] = result["p50_ms"] / report["p50_ms"]
+    if json:
+        extra = {"peak_flops": peak, "kernels": list(map(asdict, kernels))} if kernels else {}
+        terminal.print_json(report | extra)
+    else:
+        _show(report, describe_made_up(inputs, made_up) if made_up else "")
+        if kernels is not None:
+            show_profile(kernels, peak, top)
+    if not report["ok"]:
+        raise Exit(1)
+
+
+def _check(
+    graph: Graph,
+    inputs: Mapping[str, Any],
+    expected: Mapping[str, Any],
+    atol: float,
+    rtol: float,
+    outputs: Mapping[str, Any],
+) -> Figures:
+    """A difference past the tolerance still passes if the model's own rounding accounts for it."""
+    differences = compare_all(outputs, expected, atol, rtol)
+    problems = [str(difference) for difference in differences if difference.problem]
+    arrays = [inputs[value.name] for value in graph.inputs]
+    rounding = bool(problems) and is_rounding(graph, arrays, [outputs], differences)
+    return {
+        "ok": rounding or not problems,
+        "relative_error": max((d.error / (d.scale or 1) for d in differences), default=0.0),
+        "ill_conditioned": rounding,
+        "problems": [] if rounding else problems,
+    }
+
+
+def _start(
+    peer: Peer, model: str, graph: Graph, inputs: Mapping[str, Any], threads: int
+) -> tuple[Session, float]:
+    """A peer gets the user's own file if that is ONNX, and else our export of it."""
+    original = onnx_path(model)
+    with contextlib.nullcontext(original) if original else exported(graph) as file:
+        return timed(lambda: open_peer(peer, file, inputs, threads))
+
+
+def _figures(times: Times) -> Figures:
+    runs = len(times.samples)
+    return {
+        "runs": runs,
+        "p50_ms": times.p50 * 1e3,
+        "p99_ms": times.p99 * 1e3,
+        "cpu_seconds": times.cpu_seconds,
+        "cpu_seconds_per_run": times.cpu_seconds / runs,
+    }
+
+
+def _show(report: Figures, note: str) -> None:
+    target = f" ({report['target']})" if report["target"] else ""
+    terminal.say(report["model"], "bold")
+    terminal.say(f"Back end {report['backend']}{target}, {counted(report['threads'], 'thread')}.")
+    if note:
+        terminal.say(note)
+    terminal.say()
+
+    engines = {OURS: report} | {n: r for n, r in report["peers"].items() if "p50_ms" in r}
+    columns = ["p50", "p99", "CPU/run", "runs", "compile", "error"]
+    rows = [
+        [
+            name,
+            *(show_seconds(result[key] / 1e3) for key in ("p50_ms", "p99_ms")),
+            show_seconds(result["cpu_seconds_per_run"]),
+            f"{result['runs']:,}",
+            show_seconds(result["compile_seconds"]),
+            f"{result['relative_error']:.1e}",
+        ]
+        for name, result in engines.items()
+    ]
+    terminal.table(["engine", *columns], rows, numeric=columns)
+    terminal.say()
+    for name, result in report["peers"].items():
+        if "failure" in result:
+            terminal.say(result["failure"], "yellow")
+            continue
+        terminal.say(f"Fusewright runs at {result['speedup']:.2f}x the speed of {name}.")
+        for problem in result["problems"]:
+            terminal.say(f"{name} disagrees with the reference. {problem}", "yellow")
+    memory = report["peak_memory_bytes"]
+    terminal.say(
+        f"Loading took {show_seconds(report['load_seconds'])}, and the first run "
+        f"{show_seconds(report['first_run_seconds'])}."
+        + (f" Peak memory was {show_bytes(memory)}." if memory else "")
+    )
+    if report["problems"]:
+        terminal.say("FAILED: the outputs do not match the reference.", "bold red")
+        terminal.say("\n".join([*report["problems"], "`fusewright verify` looks for the cause."]))
+    elif report["ill_conditioned"]:
+        terminal.say("The outputs match the reference as far as rounding lets them.", "yellow")
+    else:
+        terminal.say("The outputs match the reference.", "green")

@@ -1,0 +1,35 @@
+"""Counting the ops of a graph, before and after its passes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from fusewright.cli import terminal
+from fusewright.ir.graph import Graph, Node
+from fusewright.ops.delegated import ENGINE
+from fusewright.ops.fused import is_group
+
+
+def bodies(node: Node) -> list[Graph]:
+    """The branches of an If or the body of a Loop. A group or an engine counts as one node."""
+    if is_group(node) or node.op is ENGINE:
+        return []
+    return [attr for attr in node.attrs.values() if isinstance(attr, Graph)]
+
+
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        for body in bodies(node):
+            yield from all_nodes(body)
+
+
+def op_counts(graph: Graph) -> dict[str, int]:
+    return dict(Counter(node.op.name for node in all_nodes(graph)).most_common())
+
+
+def show_counts(before: Mapping[str, int], after: Mapping[str, int], title: str) -> None:
+    rows = [[op, before.get(op, ""), after.get(op, "")] for op in {**before, **after}]
+    rows.append(["all", sum(before.values()), sum(after.values())])
+    terminal.table(["op", "loaded", title], rows, numeric=["loaded", title])

@@ -1,0 +1,203 @@
+"""`fusewright inspect`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict
+from typing import Annotated, Any
+
+from typer import Option
+
+from fusewright.backends.cpu import CpuBackend
+from fusewright.backends.cpu.support import is_native
+from fusewright.cli import options, terminal
+from fusewright.cli.counts import all_nodes, bodies, op_counts, show_counts
+from fusewright.cli.terminal import counted
+from fusewright.engine.compiler import prepare_graph
+from fusewright.engine.engine import TensorInfo
+from fusewright.formats import load
+from fusewright.ir.graph import Graph, Node, Value, map_attrs
+from fusewright.ir.text import show_shape
+from fusewright.ops.delegated import ENGINE
+from fusewright.ops.fused import is_group
+from fusewright.passes import partition
+from fusewright.passes.pipeline import Context, run_passes
+
+ROWS_SHOWN = 8
+
+
+def inspect(
+    model: options.Model,
+    shape: options.Shape = None,
+    listing: Annotated[
+        bool, Option("--graph", help="Also list the graph as it would be executed.")
+    ] = False,
+    backend: options.BackendName = "cpu",
+    keep_out: options.KeepOut = None,
+    min_subgraph_size: options.MinSubgraphSize = None,
+    passes: options.Passes = None,
+    skip: options.Skip = None,
+    json: options.Json = False,
+) -> None:
+    """Show a model's inputs and outputs, what is fused, and what would not run natively.
+
+    \b
+    Examples:
+      fusewright inspect model.onnx
+      fusewright inspect model.onnx --backend openvino --keep-out Softmax
+    """
+    runner = options.parse_backend(backend, keep_out, min_subgraph_size)
+    with terminal.progress(f"Loading {model}") as step:
+        loaded = load(model)
+        step("Running the passes")
+        graph, context = prepare_graph(
+            loaded,
+            runner,
+            shapes=options.parse_shapes(loaded, shape),
+            passes=options.pass_names(passes),
+            skip=options.names(skip),
+        )
+        graph = _with_bodies_compiled(graph, context)
+    declined = [asdict(entry) for entry in context.declined]
+    report: dict[str, Any] = {
+        "model": model,
+        "backend": runner.name,
+        "inputs": _tensors({value.name: value for value in graph.inputs}),
+        "outputs": _tensors(graph.outputs),
+        "weight_bytes": _weight_bytes(loaded),
+        "ops_before": op_counts(loaded),
+        "ops_after": op_counts(graph),
+        "not_native": list(_not_native(graph)) if isinstance(runner, CpuBackend) else None,
+        "declined": [entry for entry in declined if entry["rewrite"] != partition.NAME],
+        "subgraphs": [_subgraph(node) for node in all_nodes(graph) if node.op is ENGINE],
+        "not_delegated": [entry for entry in declined if entry["rewrite"] == partition.NAME],
+    }
+    if json:
+        terminal.print_json(report | ({"graph": str(graph)} if listing else {}))
+        return
+    _show(report)
+    if listing:
+        terminal.heading("The graph as it is executed")
+        terminal.say(str(graph))
+
+
+def _with_bodies_compiled(graph: Graph, context: Context) -> Graph:
+    """A back end runs its passes on the bodies of If and Loop only as it prepares them."""
+
+    def compiled(body: Graph) -> Graph:
+        return _with_bodies_compiled(run_passes(body, context.passes, context), context)
+
+    successor: dict[Value, Value] = {}
+    nodes = []
+    for node in graph.nodes:
+        nodes.append(copy := node.with_inputs(successor.get(v, v) for v in node.inputs))
+        successor.update(zip(node.outputs, copy.outputs, strict=True))
+        if bodies(node):
+            copy.attrs = map_attrs(node.attrs, lambda size: size, compiled)
+    return graph.with_nodes(nodes, {name: successor.get(v, v) for name, v in graph.outputs.items()})
+
+
+def _tensors(values: Mapping[str, Value]) -> list[dict[str, Any]]:
+    return [asdict(TensorInfo.of(name, value)) for name, value in values.items()]
+
+
+def _weight_bytes(graph: Graph) -> int:
+    read = {value for node in all_nodes(graph) for value in node.inputs}
+    return sum(value.data.nbytes for value in read if value.data is not None)
+
+
+def _not_native(graph: Graph, within: str = "") -> Iterator[dict[str, str]]:
+    for node in graph.nodes:
+        if node.op is not ENGINE and not is_native(node):
+            name = node.names[0] if node.names else ""
+            yield {"op": _op_name(node), "node": name, "within": within, "reason": _why(node)}
+        for body in bodies(node):
+            yield from _not_native(body, node.label)
+
+
+def _op_name(node: Node) -> str:
+    if is_group(node):
+        return "+".join(node.attrs["body"].op_types())
+    return str(node.attrs.get("op_type", node.op.name))
+
+
+def _why(node: Node) -> str:
+    if node.op.name == "onnx_reference":
+        return "no core form: runs in onnx.reference"
+    if bodies(node):
+        return "control flow: Python steps through it, and its bodies are compiled"
+    if node.op.specialize:
+        return "its axes or rank arrive as data: compiled when they are known"
+    if node.defines:
+        return "a size depends on data: runs in NumPy"
+    dtypes = dict.fromkeys(str(value.dtype) for value in (*node.inputs, *node.outputs))
+    return f"no kernel for it on {', '.join(dtypes)}: runs in NumPy"
+
+
+def _subgraph(node: Node) -> dict[str, Any]:
+    return {
+        "backend": node.attrs["backend"],
+        "nodes": node.names,
+        "ops": op_counts(node.attrs["body"]),
+        "inputs": [f"{value.dtype}{show_shape(value.shape)}" for value in node.inputs],
+        "outputs": [f"{value.dtype}{show_shape(value.shape)}" for value in node.outputs],
+    }
+
+
+def _show(report: Mapping[str, Any]) -> None:
+    terminal.say(report["model"], "bold")
+    terminal.say(f"{terminal.show_bytes(report['weight_bytes'])} of weights.\n")
+    terminal.table(
+        ["", "name", "dtype", "shape"],
+        [
+            [kind, t["name"], t["dtype"], "any" if t["shape"] is None else show_shape(t["shape"])]
+            for kind in ("input", "output")
+            for t in report[f"{kind}s"]
+        ],
+    )
+    terminal.say()
+    show_counts(report["ops_before"], report["ops_after"], "compiled")
+
+    if report["subgraphs"] or report["not_delegated"]:
+        terminal.heading(f"{counted(len(report['subgraphs']), 'subgraph')} on {report['backend']}")
+        _listing(
+            ["nodes", "starting at", "takes", "gives"],
+            [
+                [
+                    sum(part["ops"].values()),
+                    "".join(part["nodes"][:1]),
+                    *(" ".join(part[side]).replace(", ", ",") for side in ("inputs", "outputs")),
+                ]
+                for part in report["subgraphs"]
+            ],
+        )
+    if left := report["not_delegated"]:
+        terminal.heading(f"{counted(len(left), 'node')} left to our kernels")
+        _grouped("op", ((e["node"].split()[0], e["reason"], e["node"]) for e in left))
+    if declined := report["declined"]:
+        terminal.heading("Near matches that were declined")
+        _grouped("rewrite", ((e["rewrite"], e["reason"], e["node"]) for e in declined))
+    if slow := report["not_native"]:
+        terminal.heading(f"{counted(len(slow), 'node')} would not run natively")
+        places = (e["node"] + (e["within"] and f" in {e['within']}") for e in slow)
+        _grouped("op", ((e["op"], e["reason"], at) for e, at in zip(slow, places, strict=True)))
+    elif slow is not None and not report["subgraphs"]:
+        terminal.say("\nEvery node runs on generated kernels.", "green")
+
+
+def _grouped(subject: str, entries: Iterable[tuple[str, str, str]]) -> None:
+    """One row for the (subject, reason, place) entries that differ in names only."""
+    groups: dict[tuple[str, str], list[tuple[str, str]]] = {}
+    for what, reason, place in entries:
+        groups.setdefault((what, re.sub("'.*'", "", reason)), []).append((reason, place))
+    ranked = sorted(groups.items(), key=lambda item: -len(item[1]))
+    rows = [[len(cases), what, cases[0][1], cases[0][0]] for (what, _), cases in ranked]
+    _listing(["count", subject, "first at", "reason"], rows)
+
+
+def _listing(columns: list[str], rows: list[list[Any]]) -> None:
+    if rows:
+        terminal.table(columns, rows[:ROWS_SHOWN], numeric=columns[:1])
+    if len(rows) > ROWS_SHOWN:
+        terminal.say(f"... and {len(rows) - ROWS_SHOWN} more. --json lists everything.", "dim")

@@ -1,0 +1,57 @@
+"""`fusewright optimize`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from fusewright import formats
+from fusewright.cli import options, terminal
+from fusewright.cli.counts import op_counts, show_counts
+from fusewright.engine import compiler
+from fusewright.engine.shapes import constrain
+
+
+def optimize(
+    model: options.Model,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="FILE", help="Write the result as standard ONNX."),
+    ] = None,
+    shape: options.Shape = None,
+    passes: options.Passes = None,
+    skip: options.Skip = None,
+    json: options.Json = False,
+) -> None:
+    """Simplify a model, or convert it, into ONNX that any runtime reads.
+
+    \b
+    Examples:
+      fusewright optimize model.onnx -o simpler.onnx
+      fusewright optimize paddle_folder --shape x=1x3x640x640 -o model.onnx
+    """
+    with terminal.progress(f"Loading {model}") as step:
+        loaded = formats.load(model)
+        shapes = options.parse_shapes(loaded, shape)
+        step("Optimizing")
+        graph = compiler.optimize(
+            constrain(loaded, shapes)[0] if shapes else loaded,
+            passes=options.pass_names(passes),
+            skip=options.names(skip),
+        )
+        if output:
+            step(f"Writing {output}")
+            formats.save(graph, output)
+    before, after = op_counts(loaded), op_counts(graph)
+    if json:
+        terminal.print_json({"ops_before": before, "ops_after": after, "file": output})
+        return
+    show_counts(before, after, "optimized")
+    terminal.say()
+    if output:
+        size = terminal.show_bytes(output.stat().st_size)
+        terminal.say(f"Wrote {output} ({size}). Fused ops are spelled out in standard ones there.")
+    else:
+        terminal.say("Nothing was written. Name a file with -o.")
