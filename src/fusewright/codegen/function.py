@@ -26,7 +26,7 @@ UNBOUNDED = 1 << 62
 @dataclass
 class _Scope:
     lines: list[str] = field(default_factory=list)
-    known: dict[Size | Atom, Vec] = field(default_factory=dict)
+    known: dict[Size | Atom | str, Vec] = field(default_factory=dict)
 
 
 class Function:
@@ -236,7 +236,7 @@ class Function:
         return max((self._bound[atom] for atom in symbols if atom in self._bound), default=(-1, -1))
 
     @contextmanager
-    def _hoisted(self, symbols: frozenset[Atom]) -> Iterator[dict[Size | Atom, Vec]]:
+    def _hoisted(self, symbols: frozenset[Atom]) -> Iterator[dict[Size | Atom | str, Vec]]:
         previous, self._open = self._open, self._scopes[max(self._rank(symbols)[0], 0)]
         yield self._open.known
         self._open = previous
@@ -247,10 +247,23 @@ class Function:
         inner = max(atoms, key=lambda atom: self._rank(atom.symbols))
         if self._rank(inner.symbols)[0] < 0:
             return self.argument(size)
+        constant = dict(size.terms).get((), 0)
+        if constant:
+            return self.index(size - constant) + constant
         factor, rest = split(size, inner)
-        value = self._atom(inner)
-        value = value if factor == 1 else value.binary(self.index(factor), "", "mul")
-        return value if rest == 0 else value.binary(self.index(rest), "", "add")
+        value, depth = self._atom(inner), self._rank(inner.symbols)[0]
+        value = value if factor == 1 else value * self._pinned(factor, depth)
+        return value if rest == 0 else value + self._pinned(rest, depth)
+
+    def _pinned(self, size: Size, depth: int) -> Vec:
+        """`size`, for use at `depth`. LLVM would sink the arithmetic behind it into the loop."""
+        value = self.index(size)
+        if isinstance(size, int) or value.lanes > 1 or not 0 <= self._rank(size.symbols)[0] < depth:
+            return value
+        with self._hoisted(size.symbols) as known:
+            if value.text not in known:
+                known[value.text] = self.emit(f'call i64 asm "", "=r,0"({value}) #1', I64)
+            return known[value.text]
 
     def _atom(self, atom: Atom) -> Vec:
         with self._hoisted(atom.symbols) as known:

@@ -11,6 +11,11 @@ import llvmlite.binding as llvm
 from fusewright.codegen.function import Function
 from fusewright.codegen.targets import Target
 
+_ATTRIBUTES = """
+attributes #0 = { nounwind "no-builtins" "tune-cpu"="generic" }
+attributes #1 = { nounwind willreturn memory(none) }
+"""
+
 _LOCK = threading.RLock()
 """A target machine must not compile two modules at once."""
 
@@ -57,8 +62,7 @@ class Module:
         defined = tuple(f"declare void @{name}(" for name in self.names)
         declarations = (line for line in self._declarations if not line.startswith(defined))
         definitions = (text.replace("@NAME", f"@{name}", 1) for text, name in self._names.items())
-        attributes = 'attributes #0 = { nounwind "no-builtins" "tune-cpu"="generic" }'
-        return "\n".join([*declarations, *definitions, attributes])
+        return "\n".join([*declarations, *definitions, _ATTRIBUTES])
 
     def object_code(self) -> bytes:
         with _LOCK:

@@ -79,9 +79,8 @@ def _pack_values(k: Kernel, values: Value, head: Index, panels: Pointer, tile: T
 
 
 def _in_tiles(k: Kernel, rows: Size, most: int, body: Callable[[Size, Size], None]) -> None:
-    tiles = k.settle(dims.ceildiv(rows, most))
-    with k.loop(tiles) as t:
-        body(*map(k.settle, share(rows, tiles, t)))
+    for _, start, count in k.shares(rows, k.settle(dims.ceildiv(rows, most))):
+        body(start, count)
 
 
 def attention(k: Kernel) -> None:

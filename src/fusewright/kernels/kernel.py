@@ -158,6 +158,13 @@ class Kernel(Function):
             for i, (n, most) in zip(self.task(*counts), pairs, strict=True)
         ]
 
+    def shares(self, total: Size, parts: Size) -> Iterator[tuple[Size, Size, Size]]:
+        """A loop over the (number, start, count) of runs that differ in length by one at most."""
+        short, longer = self.settle(total // parts), self.settle(dims.mod(total, parts))
+        with self.loop(parts) as i:
+            start = self.settle(i * short + dims.minimum(i, longer))
+            yield i, start, self.settle(short + dims.clamp(longer - i, 0, 1))
+
     def lane(self, lanes: int) -> Size:
         """The symbol for a lane's number, in a vector of `lanes`."""
         if lanes > 1 and lanes not in self._lane:

@@ -83,7 +83,8 @@ def multiply(k: Kernel, p: Product) -> None:
     batch, block, panel = k.task(p.batches, blocks, panels)
     table = k.scratch(I64, p.taps * tile.rows)
     sums = k.scratch(tile.dtype, tile_size * (1 if chunks == 1 else most_tiles))
-    first_tile, tile_count = map(k.settle, share(tiles, blocks, block))
+    block_start, block_rows = map(k.settle, share(p.rows, blocks, block))
+    tile_count = k.settle(dims.ceildiv(block_rows, tile.rows))
     top, left = p.corner(batch)
     column = panel * tile.width
     steps_before = (p.panels(batch) * panels + panel) * p.taps * p.depth
@@ -97,8 +98,8 @@ def multiply(k: Kernel, p: Product) -> None:
             + (steps_before + first_tap * p.depth + first_step) * tile.width
         )
         last = k.less(chunks - 2, chunk)
-        with k.loop(tile_count) as t:
-            first_row, height = map(k.settle, share(p.rows, tiles, first_tile + t))
+        for t, offset, height in k.shares(block_rows, tile_count):
+            first_row = block_start + offset
             with k.loop(height) as r:
                 for tap, pointer in p.left(batch, first_row + r, r):
                     (table + (tap * tile.rows + r)).store_pointer(pointer + first_step)

@@ -1,4 +1,4 @@
-"""Choosing, layer by layer, between direct convolution and Winograd's two sizes."""
+"""Choosing, layer by layer, between direct convolution and Winograd's patch sizes."""
 
 from __future__ import annotations
 
@@ -14,36 +14,41 @@ from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Node, Value
 from fusewright.kernels.tile import Tile
 from fusewright.kernels.winograd import block_patches
-from fusewright.ops.winograd import POINTS, winograd_conv
+from fusewright.ops.winograd import winograd_conv
 from fusewright.passes.patterns import constant, op
 from fusewright.passes.pipeline import Context, Pass
 from fusewright.passes.rewrite import require, rewrite_pass, rule
 
-MEMORY_BYTES_PER_CYCLE = 6
-CACHE_BYTES_PER_CYCLE = 12
+DIRECT = (1, 1)
+PATCHES = (DIRECT, (2, 1), (4, 1), (2, 2), (4, 2), (2, 4), (4, 4))
+
+MEMORY_BYTES_PER_CYCLE = 5
+CACHE_BYTES_PER_CYCLE = 8
 """What one core can stream from memory, and from the shared cache."""
-TRANSFORM_CYCLES = 5
+TRANSFORM_CYCLES = 4
 """For each vector that enters or leaves the domain, cache misses included."""
 
 
-def cycles(target: Target, size: int, shape: tuple[int, ...], channels: int) -> float:
-    """An estimate for a result of `shape`. A `size` of 1 stands for direct convolution.
+def cycles(target: Target, patch: tuple[int, int], shape: tuple[int, ...], channels: int) -> float:
+    """An estimate for a result of `shape`.
 
-    It does not depend on the number of threads, as results must not.
+    A larger patch saves arithmetic, but its filters are larger, and a layer with few pixels waits
+    for them. The number of threads plays no part, as results must not depend on it.
     """
-    images, height, width, filters = shape
+    (images, height, width, filters), (tall, wide) = shape, patch
     tile = Tile.best(target, F32, filters)
     vectors = math.ceil(filters / tile.width) * tile.vectors
-    points, patches = (size + 2) ** 2, images * math.ceil(height / size) * math.ceil(width / size)
+    points = (tall + 2) * (wide + 2)
+    patches = images * math.ceil(height / tall) * math.ceil(width / wide)
     weight_bytes = 4 * points * channels * vectors * tile.lanes
-    overhead = 0 if size == 1 else 6  # Starting and storing a tile, in steps of its inner loop.
+    overhead = 0 if patch == DIRECT else 6  # Starting and storing a tile, in steps of its loop.
     arithmetic = patches * points * (channels + overhead) * vectors / 2
     streaming = weight_bytes / MEMORY_BYTES_PER_CYCLE
-    if size == 1:
+    if patch == DIRECT:
         return max(arithmetic, streaming)
-    if 2 * weight_bytes > target.cache_bytes:
-        blocks = math.ceil(patches / block_patches(target, tile, size, channels))
-        streaming += (blocks - 1) * weight_bytes / CACHE_BYTES_PER_CYCLE
+    if weight_bytes > target.cache_bytes:
+        blocks = math.ceil(patches / block_patches(target, tile, points, channels, filters))
+        streaming += max(blocks - 2, 0) * weight_bytes / CACHE_BYTES_PER_CYCLE
     transforms = patches * points * (math.ceil(channels / tile.lanes) + vectors) * TRANSFORM_CYCLES
     return max(arithmetic, streaming) + transforms
 
@@ -58,9 +63,9 @@ def winograd(target: Target) -> Pass:
             return None
         filters, channels = dims.static(w.shape[:2])
         shape = tuple(max(context.estimate(size), 1) for size in root.output.shape)
-        size = min((1, *POINTS), key=lambda size: cycles(target, size, shape, channels))
-        require(size > 1, "direct convolution is cheaper here")
+        patch = min(PATCHES, key=lambda patch: cycles(target, patch, shape, channels))
+        require(patch != DIRECT, "direct convolution is cheaper here")
         require(w.data is not None and np.isfinite(w.data).all(), "a weight is not finite")
-        return winograd_conv(b, x, w, size, Tile.best(target, F32, filters).width, attrs["pads"])
+        return winograd_conv(b, x, w, patch, Tile.best(target, F32, filters).width, attrs["pads"])
 
     return rewrite_pass("winograd", [cheaper], written_for="conv_nhwc winograd_conv")
