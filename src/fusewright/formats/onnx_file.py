@@ -121,7 +121,7 @@ def _read(
             if length is None:
                 length = min(needed, max(size - offset, 0)) if packed else needed
             if offset + length > size:
-                _refuse_lookalike(file.read(64), repr(str(path)))
+                refuse_lookalike(file.read(64), repr(str(path)))
                 raise ModelError(
                     f"{str(path)!r} has {size} bytes, but tensor {tensor.name!r} ends at byte "
                     f"{offset + length}. The file is cut short: copy or download it again."
@@ -142,7 +142,7 @@ def read(path: Path, fetch: Callable[[PurePosixPath], Path] | None = None) -> St
         with open(path, "rb") as file:
             if not file.seekable():
                 return Stored(parse(file.read(), name), path, fetch)
-            _refuse_lookalike(file.read(64), name)
+            refuse_lookalike(file.read(64), name)
             try:
                 data = _without_weights(file, 0, file.seek(0, io.SEEK_END), _PATH_TO_WEIGHTS, cut)
             except DecodeError as error:
@@ -157,7 +157,7 @@ def read(path: Path, fetch: Callable[[PurePosixPath], Path] | None = None) -> St
 def parse(data: bytes, name: str) -> onnx.ModelProto:
     if not data:
         raise ModelError(f"{name} is empty. Export or download the model again.")
-    _refuse_lookalike(data[:64], name)
+    refuse_lookalike(data[:64], name)
     try:
         return onnx.ModelProto.FromString(data)
     except DecodeError as error:
@@ -170,7 +170,7 @@ def _damaged(name: str) -> ModelError:
     )
 
 
-def _refuse_lookalike(head: bytes, name: str) -> None:
+def refuse_lookalike(head: bytes, name: str) -> None:
     for start, what in _LOOKALIKES.items():
         if head.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith(start):
             raise ModelError(f"{name} is {what}.")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,7 +27,7 @@ from fusewright.formats.converters.context import (
 )
 from fusewright.formats.onnx_file import Stored, dtype_of
 from fusewright.formats.onnx_opaque import DEFERRED, FALLBACK, Pending, add_opaque, type_proto
-from fusewright.formats.onnx_support import OLDEST_OPSET, Route, route
+from fusewright.formats.onnx_support import OLDEST_OPSET, Route, is_recent, route
 from fusewright.ir.builder import KNOWN_LIMIT
 from fusewright.ir.graph import Graph, Value
 
@@ -92,11 +92,11 @@ class _Reader:
     owner: tuple[str, ...] = ()
     """The name of the node whose definition is being read, if any."""
 
-    def check_support(self, nodes: Iterable[onnx.NodeProto]) -> None:
+    def check_support(self, nodes: Sequence[onnx.NodeProto]) -> None:
         version, newest = self.opsets.get("", OLDEST_OPSET), onnx.defs.onnx_opset_version()
         if not self.opsets:
             raise ModelError("The model names no opset. It is cut short or damaged: get it again.")
-        if not OLDEST_OPSET <= version <= newest:
+        if version > newest or not all(is_recent(node, version) for node in nodes):
             raise UnsupportedError(
                 f"The model uses opset {version}, and opsets {OLDEST_OPSET} to {newest} are "
                 "supported. Export it with one of those, or use onnx.version_converter."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import graphlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -111,3 +111,15 @@ def definition(
 
 def _closest(versions: Sequence[int], version: int) -> int:
     return max((each for each in versions if each <= version), default=min(versions))
+
+
+def rename(graph: onnx.GraphProto, new: Callable[[str], str]) -> None:
+    """Change the name of every value in `graph` and in its bodies."""
+    for items in (graph.input, graph.output, graph.initializer, graph.value_info):
+        for item in items:
+            item.name = new(item.name)
+    for node in graph.node:
+        for names in (node.input, node.output):
+            names[:] = [name and new(name) for name in names]
+        for body in bodies(node):
+            rename(body, new)

@@ -6,8 +6,10 @@ import enum
 import functools
 from typing import Any
 
+import onnx
+
 from fusewright.formats.converters.context import CONVERTERS
-from fusewright.formats.onnx_structure import schema_of
+from fusewright.formats.onnx_structure import all_nodes, schema_of
 
 OLDEST_OPSET = 7
 
@@ -29,6 +31,14 @@ def route(domain: str, op_type: str, version: int) -> Route:
     if schema.has_function or schema.has_context_dependent_function:
         return Route.FUNCTION
     return Route.REFERENCE if _has_reference(domain, op_type, version) else Route.UNSUPPORTED
+
+
+def is_recent(node: onnx.NodeProto, version: int) -> bool:
+    """Whether the node means, in opset `version`, what it does in an opset that is supported."""
+    if version >= OLDEST_OPSET:
+        return True
+    schemas = [schema_of("", each.op_type, OLDEST_OPSET) for each in all_nodes([node])]
+    return all(schema is None or schema.since_version <= version for schema in schemas)
 
 
 def _has_reference(domain: str, op_type: str, version: int) -> bool:

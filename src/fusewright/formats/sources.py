@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, TypeAlias
 
 from fusewright.errors import InputError, ModelError, UnsupportedError
+from fusewright.formats.paddle import files as paddle_files
 from fusewright.ir.graph import Graph
 
 if TYPE_CHECKING:
@@ -21,10 +22,14 @@ HUB_PREFIX = "hf://"
 def load(source: Source, params: str | os.PathLike[str] | bytes | None = None) -> Graph:
     """Read a model: a file, a folder with one model, bytes, a ModelProto or hf://owner/repo/file.
 
-    `params` is for formats that keep their weights in a second file. ONNX needs none.
+    `params` is a Paddle program's `.pdiparams` file or its bytes, if that does not lie beside it.
     """
     if isinstance(source, Graph):
         return source
+    if (program := _paddle_program(source, params)) is not None:
+        from fusewright.formats.paddle import reader
+
+        return reader.read_model(program, params)
 
     import onnx
 
@@ -57,12 +62,30 @@ def onnx_path(source: str) -> Path | None:
     return found[0] if len(found) == 1 and found[0].suffix.lower() == ".onnx" else None
 
 
+def _paddle_program(source: object, params: object) -> Path | bytes | None:
+    """The program's file or bytes, if `source` is a Paddle model."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source) if paddle_files.is_program(source) else None
+    if isinstance(source, str) and source.startswith(HUB_PREFIX):
+        if not source.endswith(paddle_files.PROGRAM_SUFFIXES):
+            return None
+        program, download = _from_hub(source)
+        if params is None:
+            download(PurePosixPath(program.name).with_suffix(paddle_files.PARAMETER_SUFFIX))
+        return program
+    if not isinstance(source, str | os.PathLike):
+        return None
+    path = Path(source)
+    holds_onnx = params is None and os.path.isdir(path) and any(path.glob("*.onnx"))
+    return None if holds_onnx else paddle_files.find_program(path)
+
+
 def _model_file(path: Path) -> Path:
     if not os.path.isdir(path):
         return path
     found = sorted(path.glob("*.onnx"))
     if len(found) != 1:
-        held = ", ".join(repr(file.name) for file in found) or "no .onnx file"
+        held = ", ".join(repr(file.name) for file in found) or "no .onnx file or Paddle model"
         raise ModelError(f"The folder {str(path)!r} holds {held}. Name the model file to load.")
     return found[0]
 

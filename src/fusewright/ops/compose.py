@@ -131,15 +131,20 @@ def pad(
     fill: Any = 0,
     mode: str = "constant",
 ) -> Value:
-    """`x` padded, after it has been cropped where an amount is negative."""
-    front, back = ([dims.maximum(-amount, 0) for amount in side] for side in (before, after))
-    if any(amount != 0 for amount in (*front, *back)):
-        shape = [size - i - j for size, i, j in zip(x.shape, front, back, strict=True)]
-        x = b.Slice(x, starts=front, steps=[1] * x.rank, shape=shape)
-    front, back = ([dims.maximum(amount, 0) for amount in side] for side in (before, after))
-    if all(amount == 0 for amount in (*front, *back)):
-        return x
-    return b.Pad(x, fill, before=front, after=back, mode=mode)
+    """`x` padded, and cropped where an amount is negative. Only constant padding comes first."""
+
+    def cropped(x: Value) -> Value:
+        front, back = ([dims.maximum(-amount, 0) for amount in side] for side in (before, after))
+        shape = tuple(size - i - j for size, i, j in zip(x.shape, front, back, strict=True))
+        return x if shape == x.shape else b.Slice(x, starts=front, steps=[1] * x.rank, shape=shape)
+
+    def padded(x: Value) -> Value:
+        front, back = ([dims.maximum(amount, 0) for amount in side] for side in (before, after))
+        if all(amount == 0 for amount in (*front, *back)):
+            return x
+        return b.Pad(x, fill, before=front, after=back, mode=mode)
+
+    return cropped(padded(x)) if mode == "constant" else padded(cropped(x))
 
 
 def reduce(b: Builder, op: str, x: Value, axes: Iterable[int], *, keep: bool = True) -> Value:

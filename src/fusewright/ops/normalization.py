@@ -38,7 +38,9 @@ def _softmax(x: Array) -> Any:
 
 def _log_softmax(x: Array) -> Any:
     shifted = _below_maximum(x)
-    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+    peaks = (shifted == 0).sum(-1, keepdims=True)
+    others = np.where(shifted == 0, 0, np.exp(shifted)).sum(-1, keepdims=True)
+    return shifted - np.log1p(others + (peaks - 1))
 
 
 define("Softmax", infer=_row_type, reference=_softmax)

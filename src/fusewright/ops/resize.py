@@ -176,7 +176,8 @@ def _expand_nearest(b: Builder, x: Value, samplings: list[_Sampling], nearest_mo
     return compose.repeat(b, x, counts)
 
 
-def _weights(b: Builder, d: Value, mode: str, a: float) -> Value:
+def filter_weights(b: Builder, d: Value, mode: str, a: float) -> Value:
+    """The weight of a tap at distance `d`, for linear or cubic interpolation."""
     if mode == "linear":
         return b.Max(b.Sub(1, d), 0)
     near = b.Add(b.Mul(b.Mul(b.Sub(b.Mul(d, a + 2), a + 3), d), d), 1)
@@ -191,7 +192,7 @@ def _interpolate(b: Builder, x: Value, s: _Sampling, attrs: dict[str, Any]) -> V
     taps = b.Add(below, _line(b, 2 * reach, 1, 1 - reach))
     apart = compose.cast(b, b.Abs(b.Sub(b.Mul(taps, s.unit), where)), x.dtype)
     distance = b.Div(apart, s.unit) if p == q else b.Div(b.Mul(apart, p), s.unit * q)
-    weights = _weights(b, distance, attrs["mode"], attrs["cubic_coeff_a"])
+    weights = filter_weights(b, distance, attrs["mode"], attrs["cubic_coeff_a"])
     inside = b.Min(b.Max(taps, 0), s.size - 1)
     if attrs["exclude_outside"]:
         weights = b.Where(b.Equal(inside, taps), weights, 0)

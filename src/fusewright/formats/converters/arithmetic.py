@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusewright.formats.converters.context import Context, NoCoreForm, converts
+from fusewright.formats.converters.float_sizes import truncated_sizes
 from fusewright.formats.onnx_file import dtype_of
 from fusewright.ir.graph import Value
 from fusewright.ir.op import DType
@@ -92,7 +93,9 @@ def _cast_to(b: Context, x: Value, dtype: DType) -> Value:
     brain = {x.dtype.name, dtype.name} <= {"bfloat16", "float16", "float32", "float64"}
     if x.dtype != dtype and not ordinary and not brain:
         raise NoCoreForm("strings, and numbers of 8 bits or fewer other than int8 and uint8")
-    return compose.cast(b, x, dtype)
+    whole = x.dtype.kind == "f" and dtype in (np.int32, np.int64) and x.known is None
+    sizes = truncated_sizes(x) if whole else None
+    return compose.cast(b, x, dtype) if sizes is None else b.sizes(sizes, dtype)
 
 
 @converts("Cast")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fusewright.formats.converters.context import Context, NeedsData, converts
+from fusewright.formats.converters.context import Context, NeedsData, NoCoreForm, converts
 from fusewright.formats.onnx_file import dtype_of
 from fusewright.ir import dims
 from fusewright.ir.graph import Value
@@ -38,6 +38,8 @@ def _gather_nd(b: Context, x: Value, indices: Value, *, batch_dims: int = 0) -> 
 def _scatter_nd(
     b: Context, x: Value, indices: Value, updates: Value, *, reduction: str = "none"
 ) -> Value:
+    if reduction == "mean":
+        raise NoCoreForm("the mean reduction")
     if not dims.is_static(indices.shape[-1:]):
         raise NeedsData
     return b.ScatterND(x, indices, updates, reduction=reduction)
@@ -47,6 +49,8 @@ def _scatter_nd(
 def _scatter_elements(
     b: Context, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
+    if reduction == "mean":
+        raise NoCoreForm("the mean reduction")
     return b.ScatterElements(x, indices, updates, axis=b.axis(axis, x.rank), reduction=reduction)
 
 

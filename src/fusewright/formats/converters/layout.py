@@ -87,14 +87,9 @@ def _transpose(b: Context, x: Value, *, perm: Ints | None = None) -> Value:
 def _concat(b: Context, first: Value, *others: Value, axis: int) -> Value:
     parts = [first, *others]
     axis = b.axis(axis, max(part.rank for part in parts))
-    return compose.concat(
-        b, [part for part in parts if part.size != 0] if _mixed(parts) else parts, axis
-    )
-
-
-def _mixed(parts: list[Value]) -> bool:
-    """Whether some parts are empty and others cannot be. Exporters give the former any shape."""
-    return any(dims.bounds(part.size)[0] > 0 for part in parts)
+    if any(dims.bounds(part.size)[0] > 0 for part in parts):
+        parts = [part for part in parts if part.size != 0]  # Exporters give empty ones any shape.
+    return compose.concat(b, parts, axis)
 
 
 def _position(index: Size, size: Size, low: int, high: Size) -> Size:

@@ -31,11 +31,10 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    b.require(x.rank == y.rank == 2, "its first two inputs must be matrices")
-    x, y = (
-        compose.transpose(b, v, (1, 0)) if flag else v for v, flag in ((x, transA), (y, transB))
-    )
-    product = compose.scaled(b, b.MatMul(x, y), alpha)
+    b.require(x.rank >= 1 and y.rank == 2, "its inputs must be rows and a matrix")
+    x = compose.move_axis(b, x, -1, -2) if transA else x
+    y = compose.transpose(b, y, (1, 0)) if transB else y
+    product = compose.scaled(b, compose.matmul(b, x, y), alpha)
     return b.Add(product, compose.scaled(b, addend, beta)) if addend and beta else product
 
 

@@ -150,12 +150,9 @@ def _batch_norm(
     spatial: int = 1,
 ) -> list[Value]:
     vectors = [compose.reshape(b, v, [v.size]) for v in (scale, bias, mean, variance)]
-    dtype = x.dtype if all(v.dtype == x.dtype for v in vectors) else np.dtype(np.float64)
-    dtype = (
-        dtype
-        if 8 in [v.dtype.itemsize for v in (x, *vectors)] or dtype == x.dtype
-        else np.dtype(np.float32)
-    )
+    dtypes = {value.dtype for value in (x, *vectors)}
+    mixed = np.float64 if np.dtype(np.float64) in dtypes else np.float32
+    dtype = x.dtype if len(dtypes) == 1 else np.dtype(mixed)
     data, *vectors = (compose.cast(b, v, dtype) for v in (x, *vectors))
     data = data if spatial and x.rank > 1 else _rows(b, data, 1)
     updated = []

@@ -86,7 +86,7 @@ def dequantize(
 
 
 @converts("DynamicQuantizeLinear")
-def _dynamic_quantize(b: Context, x: Value) -> list[Value]:
+def dynamic_quantize(b: Context, x: Value) -> list[Value]:
     low = b.Min(compose.reduce(b, "ReduceMin", x, range(x.rank), keep=False), 0)
     high = b.Max(compose.reduce(b, "ReduceMax", x, range(x.rank), keep=False), 0)
     scale = b.Where(b.Equal(high, low), 1, b.Div(b.Sub(high, low), 255))

@@ -27,7 +27,7 @@ DEFAULTS: dict[str, Any] = {
 }
 
 
-def _scaled_length(size: Size, scale: float) -> Size:
+def scaled_length(size: Size, scale: float) -> Size:
     if isinstance(size, int):
         return int(np.float32(size) * np.float32(scale))
     return size * fraction(scale).numerator // fraction(scale).denominator
@@ -53,7 +53,7 @@ def _resample(
         factors = b.numbers(scales or ())
         valid = len(factors) == len(axes) and all(0 < factor < math.inf for factor in factors)
         b.require(valid, "it needs a size or a positive scale for each axis")
-        new = list(map(_scaled_length, old, factors))
+        new = list(map(scaled_length, old, factors))
     else:
         new = b.lengths(sizes)
         b.require(len(new) == len(axes), "it needs a size for each axis")

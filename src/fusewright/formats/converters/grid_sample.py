@@ -1,0 +1,88 @@
+"""GridSample, as a weighted sum of gathers."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+
+import numpy as np
+
+from fusewright.formats.converters.context import Context, NoCoreForm, converts
+from fusewright.ir import dims
+from fusewright.ir.dims import Size
+from fusewright.ir.graph import Value
+from fusewright.ops import compose
+from fusewright.ops.resize import filter_weights
+
+_OFFSETS = {"nearest": (0,), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}
+
+
+def _reflected(b: Context, at: Value, size: Size, align_corners: int) -> Value:
+    """`at`, folded back at the centres of the end pixels or at their outer edges."""
+    low = 0 if align_corners else -0.5
+    span = b.sizes(dims.maximum(size - align_corners, 1), at.dtype)
+    phase = b.Mod(b.Abs(b.Sub(at, low)), b.Mul(span, 2), fmod=1)
+    return b.Add(b.Sub(span, b.Abs(b.Sub(phase, span))), low)
+
+
+def _taps(
+    b: Context, unit: Value, size: Size, mode: str, padding: str, align_corners: int
+) -> list[tuple[Value, Value]]:
+    """The index and the weight of each source element along one axis."""
+    at = b.Mul(b.Mul(b.Add(unit, 1), size - align_corners), 0.5)
+    at = at if align_corners else b.Sub(at, 0.5)
+    if padding == "reflection" and mode == "nearest":
+        at = _reflected(b, at, size, align_corners)
+    base, taps = b.Round(at) if mode == "nearest" else b.Floor(at), []
+    for offset in _OFFSETS[mode]:
+        tap = b.Add(base, offset)
+        weight = b.constant(1, at.dtype)
+        if mode != "nearest":
+            weight = filter_weights(b, b.Abs(b.Sub(at, tap)), mode, -0.75)
+        if padding == "reflection":
+            tap = _reflected(b, tap, size, align_corners)
+        inside = b.Min(b.Max(tap, 0), size - 1)
+        if padding == "zeros":
+            weight = b.Where(b.Equal(inside, tap), weight, 0)
+        taps.append((compose.cast(b, inside, np.int64), weight))
+    return taps
+
+
+@converts("GridSample")
+def _grid_sample(
+    b: Context,
+    x: Value,
+    grid: Value,
+    *,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+    align_corners: int = 0,
+) -> Value:
+    mode, (batch, channels, *sizes) = mode.removeprefix("bi"), x.shape
+    b.require(padding_mode in ("zeros", "border", "reflection"), "its padding_mode is unknown")
+    if x.dtype.kind != "f":
+        raise NoCoreForm("data other than floats")
+    b.equal(grid.shape[-1], len(sizes), "the number of coordinates")
+    count = dims.prod(grid.shape[1:-1])
+    points = compose.reshape(b, compose.widen(b, grid), (batch, 1, count, len(sizes)))
+    pixels = compose.reshape(b, compose.widen(b, x), (batch, channels, dims.prod(sizes)))
+    per_axis = [
+        _taps(
+            b,
+            compose.select(b, points, 3, len(sizes) - 1 - i),
+            n,
+            mode,
+            padding_mode,
+            align_corners,
+        )
+        for i, n in enumerate(sizes)
+    ]
+    terms = []
+    for (index, weight), *others in itertools.product(*per_axis):
+        for size, (position, share) in zip(sizes[1:], others, strict=True):
+            index, weight = b.Add(b.Mul(index, size), position), b.Mul(weight, share)
+        index = compose.broadcast_to(b, index, (batch, channels, count))
+        taken = b.GatherElements(pixels, index, axis=2)
+        terms.append(b.Mul(taken, compose.cast(b, weight, taken.dtype)))
+    y = compose.reshape(b, functools.reduce(b.Add, terms), (batch, channels, *grid.shape[1:-1]))
+    return compose.cast(b, y, x.dtype)

@@ -1,0 +1,187 @@
+"""ONNX Runtime's fused ops, other than attention, taken apart again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusewright.formats.converters import quantization
+from fusewright.formats.converters.context import MICROSOFT, Context, NoCoreForm, converts
+from fusewright.formats.converters.linear import gemm
+from fusewright.formats.converters.normalization import moments, normalize
+from fusewright.formats.converters.recurrent import activation
+from fusewright.formats.converters.window import conv
+from fusewright.ir import dims
+from fusewright.ir.graph import Value
+from fusewright.ops import compose
+
+converts("QuantizeLinear", domain=MICROSOFT)(quantization.quantize)
+converts("DequantizeLinear", domain=MICROSOFT)(quantization.dequantize)
+
+
+@converts("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
+def _gelu(b: Context, x: Value, bias: Value | None = None) -> Value:
+    return b.Gelu(compose.plus(b, x, bias), approximate="tanh" if "Fast" in b.op_type else "none")
+
+
+@converts("QuickGelu", domain=MICROSOFT)
+def _quick_gelu(b: Context, x: Value, *, alpha: float = 1.702) -> Value:
+    return b.Mul(x, b.Sigmoid(compose.scaled(b, x, alpha)))
+
+
+@converts("FusedMatMul", "TransposeMatMul", domain=MICROSOFT)
+def _fused_matmul(
+    b: Context,
+    x: Value,
+    y: Value,
+    *,
+    alpha: float = 1,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Value:
+    def arranged(v: Value, swap: int, batch: int) -> Value:
+        v = compose.move_axis(b, v, 0, -2) if batch else v
+        return compose.move_axis(b, v, -1, -2) if swap and v.rank > 1 else v
+
+    product = compose.matmul(b, arranged(x, transA, transBatchA), arranged(y, transB, transBatchB))
+    return compose.scaled(b, product, alpha)
+
+
+def _activated(b: Context, x: Value, name: str, parameters: Sequence[float]) -> Value:
+    if name == "Clip":
+        return b.Clip(x, *parameters)
+    if name in ("Selu", "HardSwish"):
+        return b.op(name, x, **dict(zip(("alpha", "gamma"), parameters, strict=False)))
+    given = {"alpha": list(parameters[:1]), "beta": list(parameters[1:])}
+    return activation(b, name, given)(b, x) if name else x
+
+
+@converts("FusedGemm", domain=MICROSOFT)
+def _fused_gemm(b: Context, *inputs: Value, activation: str = "", **attrs: Any) -> Value:
+    keys = (f"activation_{name}" for name in ("alpha", "beta", "gamma"))
+    parameters = [attrs.pop(key) for key in keys if key in attrs]
+    return _activated(b, gemm(b, *inputs, **attrs), activation, parameters)
+
+
+@converts("FusedConv", domain=MICROSOFT)
+def _fused_conv(
+    b: Context,
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    addend: Value | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    **attrs: Any,
+) -> Value:
+    y = compose.plus(b, conv(b, x, w, bias, **attrs), addend)
+    return _activated(b, y, activation, activation_params)
+
+
+@converts("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domain=MICROSOFT)
+def _skip_norm(
+    b: Context, x: Value, skip: Value, scale: Value, *more: Value | None, epsilon: float = 1e-12
+) -> list[Value]:
+    simple = "Simplified" in b.op_type
+    shift, bias = (*[None] * simple, *more, None, None)[:2]
+    total = b.Add(compose.plus(b, x, bias), skip)
+    op = "RMSNormalization" if simple else "LayerNormalization"
+    mean, variance = moments(b, compose.cast(b, total, np.float32), [-1])
+    if simple:
+        mean, variance = b.Mul(mean, 0), b.Add(variance, b.Mul(mean, mean))
+    y = normalize(b, op, total, total.rank - 1, scale, shift, epsilon)
+    return [y, mean, b.Reciprocal(b.Sqrt(b.Add(variance, epsilon))), total]
+
+
+@converts("EmbedLayerNormalization", domain=MICROSOFT)
+def _embed_norm(
+    b: Context,
+    words: Value,
+    segments: Value | None,
+    word_table: Value,
+    position_table: Value,
+    segment_table: Value | None,
+    scale: Value,
+    shift: Value,
+    mask: Value | None = None,
+    positions: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> list[Value]:
+    if positions:
+        placed = b.Gather(position_table, positions, axis=0)
+    else:
+        placed = compose.narrow(b, position_table, 0, 0, words.shape[1])
+    total = b.Add(b.Gather(word_table, words, axis=0), placed)
+    if segments and segment_table:
+        total = b.Add(total, b.Gather(segment_table, segments, axis=0))
+    mask = mask or compose.full(b, words.shape, 0, np.int32)
+    lengths = compose.reduce(b, "ReduceSum", mask, [1], keep=False)
+    return [normalize(b, "LayerNormalization", total, 2, scale, shift, epsilon), lengths, total]
+
+
+@converts("MatMulNBits", domain=MICROSOFT)
+def _matmul_n_bits(
+    b: Context,
+    x: Value,
+    packed: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    groups: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+) -> Value:
+    if groups or bits not in (2, 4, 8):
+        raise NoCoreForm("g_idx, or other widths than 2, 4 and 8 bits")
+    blocks = dims.ceildiv(K, block_size)
+
+    def columns(v: Value, each: int) -> Value:
+        """[blocks, each, N] from N rows of numbers, where a byte holds several, lowest first."""
+        v = compose.transpose(b, compose.reshape(b, v, (N, 1, v.size // N)), (2, 1, 0))
+        if v.dtype == np.uint8 and bits < 8:
+            places = (1 << np.arange(0, 8, bits, dtype=np.uint8)).reshape(-1, 1)
+            v = b.Mod(b.Div(v, places), 1 << bits, fmod=0)
+        rows = compose.narrow(b, compose.reshape(b, v, (v.size // N, N)), 0, 0, blocks * each)
+        return compose.reshape(b, rows, (blocks, each, N))
+
+    steps, scale = columns(packed, block_size), columns(scales, 1)
+    zero = columns(zeros, 1) if zeros else b.constant(1 << bits - 1, np.uint8)
+    if zero.dtype == np.uint8:
+        weights = b.DequantizeLinear(steps, scale, zero)
+    else:
+        weights = b.Mul(b.Sub(compose.cast(b, steps, zero.dtype), zero), scale)
+    matrix = compose.narrow(b, compose.reshape(b, weights, (blocks * block_size, N)), 0, 0, K)
+    return compose.plus(b, compose.matmul(b, x, matrix), bias)
+
+
+@converts("MatMulIntegerToFloat", domain=MICROSOFT)
+def _matmul_integer_to_float(
+    b: Context,
+    x: Value,
+    y: Value,
+    x_scale: Value,
+    y_scale: Value,
+    x_zero: Value | None = None,
+    y_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    total = compose.cast(b, quantization.matmul_integer(b, x, y, x_zero, y_zero), np.float32)
+    scale = b.Mul(compose.widen(b, x_scale), compose.widen(b, y_scale))
+    return compose.plus(b, compose.cast(b, b.Mul(total, scale), x_scale.dtype), bias)
+
+
+@converts("DynamicQuantizeMatMul", domain=MICROSOFT)
+def _dynamic_quantize_matmul(b: Context, x: Value, y: Value, y_scale: Value, *more: Value) -> Value:
+    steps, scale, zero = quantization.dynamic_quantize(b, x)
+    return _matmul_integer_to_float(b, steps, y, scale, y_scale, zero, *more)

@@ -1,0 +1,252 @@
+"""ONNX Runtime's attention ops, as MatMul, Softmax and MatMul on [batch, head, token, feature]."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fusewright.formats.converters.context import MICROSOFT, Context, NoCoreForm, converts
+from fusewright.ir import dims
+from fusewright.ir.dims import Size
+from fusewright.ir.graph import Value
+from fusewright.ops import compose
+
+
+def _heads(b: Context, x: Value, count: Size) -> Value:
+    batch, tokens, width = x.shape
+    split = compose.reshape(b, x, (batch, tokens, count, width // count))
+    return compose.transpose(b, split, (0, 2, 1, 3))
+
+
+def _merged(b: Context, x: Value) -> Value:
+    batch, heads, tokens, width = x.shape
+    return compose.reshape(b, compose.transpose(b, x, (0, 2, 1, 3)), (batch, tokens, heads * width))
+
+
+def _scores(b: Context, q: Value, k: Value, scale: float) -> Value:
+    product = b.MatMul(q, compose.move_axis(b, k, -1, -2))
+    if scale or isinstance(q.shape[-1], int):
+        return compose.scaled(b, product, scale or dims.static(q.shape[-1:])[0] ** -0.5)
+    return b.Div(product, b.Sqrt(b.sizes(q.shape[-1], q.dtype)))
+
+
+def _hidden(b: Context, scores: Value, visible: Value, fill: float = -np.inf) -> Value:
+    return b.Add(scores, b.Where(visible, 0, b.constant(fill, scores.dtype)))
+
+
+def _visible(b: Context, mask: Value, batch: Size, keys: Size) -> Value:
+    """A mask holds ones and zeros, or each row's length, or each row's end and then its start."""
+    if mask.rank in (2, 3):
+        rows = mask.shape[1] if mask.rank == 3 else 1
+        return b.Greater(compose.reshape(b, mask, (mask.shape[0], 1, rows, mask.shape[-1])), 0)
+    with_starts = mask.size == 2 * batch
+    if mask.rank != 1 or mask.size == 3 * batch + 2:
+        raise NoCoreForm(f"a mask of shape {list(mask.shape)}")
+    b.equal(mask.size, batch * (1 + with_starts), "the length of the mask")
+    limits = compose.along(b, compose.cast(b, mask, np.int64), 0, 4)
+    visible = b.Less(b.Iota(count=keys), compose.narrow(b, limits, 0, 0, batch))
+    if with_starts:
+        starts = compose.narrow(b, limits, 0, batch, batch)
+        return b.And(visible, b.GreaterOrEqual(b.Iota(count=keys), starts))
+    return visible
+
+
+def _attend(
+    b: Context,
+    qkv: Sequence[Value],
+    mask: Value | None,
+    bias: Value | None,
+    *,
+    scale: float = 0,
+    mask_filter_value: float = -10000,
+    unidirectional: int = 0,
+) -> Value:
+    q, k, v = qkv
+    scores = compose.plus(b, _scores(b, q, k, scale), bias)
+    (batch, _, queries, _), keys = q.shape, k.shape[2]
+    if mask:
+        scores = _hidden(b, scores, _visible(b, mask, batch, keys), mask_filter_value)
+    if unidirectional:
+        newest = b.Add(compose.positions(b, queries, 0, 2), dims.maximum(keys - queries, 0))
+        scores = _hidden(b, scores, b.LessOrEqual(b.Iota(count=keys), newest))
+    return _merged(b, b.MatMul(b.Softmax(scores), v))
+
+
+@converts("Attention", domain=MICROSOFT)
+def _attention(
+    b: Context,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    past: Value | None = None,
+    score_bias: Value | None = None,
+    past_length: Value | None = None,
+    *,
+    num_heads: int,
+    qkv_hidden_sizes: Sequence[int] = (),
+    do_rotary: int = 0,
+    rotary_embedding_dim: int = 0,
+    past_present_share_buffer: int = 0,
+    **options: int,
+) -> list[Value]:
+    if do_rotary or past_present_share_buffer:
+        raise NoCoreForm("do_rotary or past_present_share_buffer")
+    projected = compose.plus(b, b.MatMul(x, weights), bias)
+    parts = compose.split(b, projected, 2, qkv_hidden_sizes or [weights.shape[1] // 3] * 3)
+    q, *kv = (_heads(b, part, num_heads) for part in parts)
+    if past:
+        kv = [b.Concat(compose.select(b, past, 0, i), new, axis=2) for i, new in enumerate(kv)]
+    present = [compose.stack(b, kv, 0)] if b.wants(1) else []
+    return [_attend(b, [q, *kv], mask, score_bias, **options), *present]
+
+
+@converts("MultiHeadAttention", domain=MICROSOFT)
+def _multi_head_attention(
+    b: Context,
+    query: Value,
+    key: Value | None = None,
+    value: Value | None = None,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    score_bias: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    *shared_buffer: Value,
+    num_heads: int,
+    **options: int,
+) -> list[Value]:
+    if shared_buffer or b.wants(3):
+        raise NoCoreForm("a shared cache buffer or the qk output")
+    parts: list[Value] = []
+    for x in filter(None, (query, key, value)):
+        each = [compose.select(b, x, 3, i) for i in range(3 - len(parts))] if x.rank == 5 else []
+        parts += [compose.reshape(b, v, (*v.shape[:2], dims.prod(v.shape[2:]))) for v in each] or [
+            x
+        ]
+    if bias:
+        width = parts[0].shape[2]
+        shares = compose.split(b, bias, 0, [width, width, bias.size - 2 * width])
+        parts = [b.Add(x, s) if x.rank == 3 else x for x, s in zip(parts, shares, strict=True)]
+    q, k, v = (_heads(b, x, num_heads) if x.rank == 3 else x for x in parts)
+    if past_key and past_value:
+        k, v = b.Concat(past_key, k, axis=2), b.Concat(past_value, v, axis=2)
+    return [_attend(b, [q, k, v], mask, score_bias, **options), k, v]
+
+
+def _rotated(b: Context, x: Value, at: Value, tables: Sequence[Value], interleaved: int) -> Value:
+    """`at` holds each token's position, as [batch, token]. The tables are cosines and sines."""
+    cos, sin = (compose.unsqueeze(b, b.Gather(table, at, axis=0), 1) for table in tables)
+    half = cos.shape[-1]
+    starts, step = ((0, 1), 2) if interleaved else ((0, half), 1)
+    real, imaginary = (compose.narrow(b, x, 3, start, half, step) for start in starts)
+    turned = [
+        b.Sub(b.Mul(real, cos), b.Mul(imaginary, sin)),
+        b.Add(b.Mul(real, sin), b.Mul(imaginary, cos)),
+    ]
+    if interleaved:
+        turned = [compose.reshape(b, compose.stack(b, turned, -1), (*x.shape[:3], 2 * half))]
+    if x.shape[3] != 2 * half:
+        turned.append(compose.narrow(b, x, 3, 2 * half, x.shape[3] - 2 * half))
+    return compose.concat(b, turned, 3)
+
+
+def _counted_from(b: Context, first: Value, count: Size) -> Value:
+    start = compose.reshape(b, compose.cast(b, first, np.int64), (first.size, 1))
+    return b.Add(start, b.Iota(count=count))
+
+
+@converts("RotaryEmbedding", domain=MICROSOFT)
+def _rotary_embedding(
+    b: Context,
+    x: Value,
+    positions: Value,
+    *tables: Value,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1,
+    is_packed_batching: int = 0,
+) -> Value:
+    if is_packed_batching or scale != 1:
+        raise NoCoreForm("is_packed_batching or a scale")
+    if rotary_embedding_dim:
+        tables = tuple(compose.narrow(b, t, 1, 0, rotary_embedding_dim // 2) for t in tables)
+    heads = x if x.rank == 4 else _heads(b, x, num_heads or x.shape[2] // (2 * tables[0].shape[1]))
+    at = positions if positions.rank == 2 else _counted_from(b, positions, heads.shape[2])
+    y = _rotated(b, heads, at, tables, interleaved)
+    return y if x.rank == 4 else _merged(b, y)
+
+
+def _cached(b: Context, past: Value | None, new: Value, start: Value, length: Size) -> Value:
+    """A cache of `length` tokens: the past up to each row's `start`, the new ones, then zeros."""
+    offset = b.Sub(compose.positions(b, length, 2, 4), compose.along(b, start, 0, 4))
+    shape = (*new.shape[:2], length, new.shape[3])
+    source = compose.broadcast_to(b, b.Min(b.Max(offset, 0), new.shape[2] - 1), shape)
+    fresh = b.Where(b.Less(offset, new.shape[2]), b.GatherElements(new, source, axis=2), 0)
+    if past is None:
+        return fresh
+    old = compose.pad(b, past, [0] * 4, [0, 0, length - past.shape[2], 0])
+    return b.Where(b.Less(offset, 0), old, fresh)
+
+
+@converts("GroupQueryAttention", domain=MICROSOFT)
+def _group_query_attention(
+    b: Context,
+    query: Value,
+    key: Value | None,
+    value: Value | None,
+    past_key: Value | None,
+    past_value: Value | None,
+    last: Value,
+    total: Value,
+    cos: Value | None = None,
+    sin: Value | None = None,
+    positions: Value | None = None,
+    score_bias: Value | None = None,
+    sink: Value | None = None,
+    *others: Value,
+    num_heads: int,
+    kv_num_heads: int,
+    scale: float = 0,
+    softcap: float = 0,
+    local_window_size: int = -1,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+    smooth_softmax: int = 0,
+    qk_output: int = 0,
+) -> list[Value]:
+    """`last` is the position of each row's newest token, and `total` the longest row's length."""
+    if others or qk_output:
+        raise NoCoreForm("a quantized cache or the qk output")
+    counts = [num_heads, kv_num_heads, kv_num_heads]
+    if key and value:
+        q, k, v = (_heads(b, x, n) for x, n in zip((query, key, value), counts, strict=True))
+    else:
+        q, k, v = compose.split(b, _heads(b, query, sum(counts)), 1, counts)
+    batch, _, tokens, _ = q.shape
+    last = compose.reshape(b, compose.cast(b, last, np.int64), [batch])
+    start = b.Max(b.Add(last, 1 - tokens), 0)
+    at = _counted_from(b, start, tokens)
+    if do_rotary and cos and sin:
+        q, k = (_rotated(b, x, positions or at, (cos, sin), rotary_interleaved) for x in (q, k))
+    length = dims.maximum(b.length(total), past_key.shape[2] if past_key else 0)
+    present = [_cached(b, *pair, start, length) for pair in ((past_key, k), (past_value, v))]
+    k, v = (compose.repeat(b, x, [1, num_heads // kv_num_heads, 1, 1]) for x in present)
+    scores = _scores(b, q, k, scale)
+    if softcap:
+        scores = b.Mul(b.Tanh(b.Div(scores, softcap)), softcap)
+    if score_bias:
+        missing = length - score_bias.shape[3]
+        scores = b.Add(scores, compose.pad(b, score_bias, [0] * 4, [0, 0, 0, missing]))
+    age = b.Sub(compose.reshape(b, at, (batch, 1, tokens, 1)), b.Iota(count=length))
+    visible = b.GreaterOrEqual(age, 0)
+    if local_window_size >= 0:
+        visible = b.And(visible, b.Less(age, local_window_size))
+    scores = _hidden(b, scores, visible)
+    if sink or smooth_softmax == 1:
+        extra = compose.along(b, sink, 1, 4) if sink else b.constant(0, q.dtype)
+        scores = b.Concat(scores, compose.broadcast_to(b, extra, (*q.shape[:3], 1)), axis=3)
+    weights = compose.narrow(b, b.Softmax(scores), 3, 0, length)
+    return [_merged(b, b.MatMul(weights, v)), *present]
