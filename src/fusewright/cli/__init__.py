@@ -16,6 +16,7 @@ from fusewright.cli.bench import bench
 from fusewright.cli.inspect import inspect
 from fusewright.cli.optimize import optimize
 from fusewright.cli.run import run
+from fusewright.cli.scan import scan
 from fusewright.cli.terminal import say
 from fusewright.errors import FusewrightError
 
@@ -24,6 +25,7 @@ COMMANDS: tuple[Callable[..., None], ...] = (
     run,
     bench,
     optimize,
+    scan,
 )
 """A command's docstring is its help. One whose check fails raises `typer.Exit(1)`."""
 
@@ -58,7 +60,7 @@ def _fusewright(
     """
 
 
-def _reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
+def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def guarded(**options: Any) -> None:
         try:
@@ -73,7 +75,7 @@ def _reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
 
 
 for _command in COMMANDS:
-    app.command()(_reporting_errors(_command))
+    app.command()(reporting_errors(_command))
 
 
 def main() -> None:

@@ -1,0 +1,1 @@
+"""Fusewright beside ONNX Runtime and OpenVINO, on real models: python -m benchmarks --help"""

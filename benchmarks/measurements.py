@@ -1,0 +1,190 @@
+"""What is measured. Each function gives the rows that one model adds to one table."""
+
+from __future__ import annotations
+
+import multiprocessing
+import random
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import onnx
+
+import fusewright as fw
+from benchmarks.data import Inputs
+from benchmarks.zoo import Model, Shape
+from fusewright.backends.cpu.support import is_native
+from fusewright.backends.peer import Session
+from fusewright.cli.counts import all_nodes
+from fusewright.cli.profile import profile
+from fusewright.cli.timing import PAUSE, find_peer, left_dynamic, open_peer, race, timed
+from fusewright.runtime.loader import Library
+from fusewright.runtime.peak import peak_flops
+from fusewright.scan.compare import compare
+
+Row = dict[str, Any]
+
+OURS, ORACLE = "fusewright", "onnxruntime"
+PEERS = (ORACLE, "openvino")
+STREAM_BLOCK = 20
+"""Shapes that one engine runs before the next takes its turn."""
+
+
+@dataclass
+class Bench:
+    zoo: Path
+    threads: int
+    seconds: float
+    stream_length: int
+    step: Callable[[str], None] = lambda text: None
+    failures: list[str] = field(default_factory=list)
+
+    def compile(self, model: Model, shape: Shape, threads: int) -> fw.Engine:
+        self.step(f"Compiling {model.name}")
+        return _compile(model.file(self.zoo), model.inputs(shape), threads)
+
+    def peers(self, model: Model, inputs: Inputs, threads: int) -> dict[str, Session]:
+        """With the shapes of `inputs` fixed. Without any inputs, the shapes stay dynamic."""
+        file = model.file(self.zoo)
+        return {name: open_peer(find_peer(name), file, inputs, threads) for name in PEERS}
+
+    def error(self, model: Model, got: dict[str, Any], expected: Sequence[Any]) -> float:
+        """Against ONNX Runtime's outputs, over their largest magnitude. Too much is a failure."""
+        pairs = zip(got.items(), expected, strict=True)
+        differences = [compare(*ours, theirs, 0, model.tolerance) for ours, theirs in pairs]
+        self.failures += [f"{model.name}: {d}" for d in differences if d.problem]
+        return max(d.error / (d.scale or 1) for d in differences)
+
+    def race(self, model: Model, inputs: Inputs, threads: int, **ours: fw.Engine) -> Row:
+        """Median times, the speed over the faster peer's, and the error."""
+        peers = self.peers(model, inputs, threads)
+        runs = {name: engine.run for name, engine in ours.items()} | peers
+        calls = {name: partial(run, inputs) for name, run in runs.items()}
+        times = race(calls, self.seconds, lambda text: self.step(f"{model.name}: {text}"))
+        row = _standings({name: 1e3 * each.p50 for name, each in times.items()}, "ms")
+        return row | {"error": self.error(model, ours[OURS].run(inputs), peers[ORACLE](inputs))}
+
+
+def _compile(file: Path, inputs: Inputs, threads: int) -> fw.Engine:
+    graph = fw.load(file)
+    return fw.compile(graph, shapes=left_dynamic(graph, inputs), threads=threads)
+
+
+def _standings(times: dict[str, float], unit: str) -> Row:
+    lead = min(times[name] for name in PEERS) / times[OURS]
+    return {f"{name} {unit}": each for name, each in times.items()} | {"speed-up": lead}
+
+
+def speed(bench: Bench, model: Model) -> Iterator[Row]:
+    """Latency at batch 1"""
+    inputs, engine = model.inputs(model.shape), bench.compile(model, model.shape, bench.threads)
+    row = bench.race(model, inputs, bench.threads, fusewright=engine)
+    time.sleep(PAUSE)
+    rate = sum(kernel.flops for kernel in profile(engine, inputs, 0)) / row[f"{OURS} ms"] * 1e3
+    share = rate / peak_flops(bench.threads)
+    yield {"shape": model.shape, **row, "GFLOP/s": rate / 1e9, "share of peak": share}
+
+
+def one_thread(bench: Bench, model: Model) -> Iterator[Row]:
+    """Latency on one thread, and what more threads gain"""
+    alone, team = (bench.compile(model, model.shape, count) for count in (1, bench.threads))
+    row = bench.race(model, model.inputs(model.shape), 1, fusewright=alone, team=team)
+    together = row.pop("team ms")
+    yield row | {f"{bench.threads} threads' gain": row[f"{OURS} ms"] / together}
+
+
+def batch(bench: Bench, model: Model) -> Iterator[Row]:
+    """Latency at batch 8"""
+    engine = bench.compile(model, model.batch(8), bench.threads)
+    yield bench.race(model, model.inputs(model.batch(8)), bench.threads, fusewright=engine)
+
+
+def accuracy(bench: Bench, model: Model) -> Iterator[Row]:
+    """Error against ONNX Runtime, over the output's largest magnitude, from one compile"""
+    engine = bench.compile(model, model.shape, bench.threads)
+    oracle = open_peer(find_peer(ORACLE), model.file(bench.zoo), {}, bench.threads)
+    for shape in sorted({model.shape, model.batch(3), *model.also_checked_at}):
+        inputs = model.inputs(shape)
+        error = bench.error(model, engine.run(inputs), oracle(inputs))
+        yield {"shape": shape, "error": error, "allowed error": model.tolerance}
+
+
+def compiling(bench: Bench, model: Model) -> Iterator[Row]:
+    """Loading and compiling in a new process, and the first run at a new shape"""
+    bench.step(f"Compiling {model.name}")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        yield fresh.submit(_cold_start, model, model.file(bench.zoo), bench.threads).result()
+
+
+def _cold_start(model: Model, file: Path, threads: int) -> Row:
+    inputs = model.inputs(model.shape)
+    engine, seconds = timed(lambda: _compile(file, inputs, threads))
+    engine.run(inputs)
+    stalls = []
+    for shape in (model.batch(2), model.batch(3), *model.also_checked_at):
+        run = partial(engine.run, model.inputs(shape))
+        stalls.append(timed(run)[1] - timed(run)[1])
+    nodes = list(all_nodes(engine.graph))
+    commonest = Counter(node.op.name for node in nodes).most_common()
+    return {
+        "load and compile s": seconds,
+        "new shape's worst extra ms": 1e3 * max(stalls),
+        "fallback nodes": sum(not is_native(node) for node in nodes),
+        "nodes": ", ".join(f"{count} {op}" for op, count in commonest),
+    }
+
+
+def stream(bench: Bench, model: Model) -> Iterator[Row]:
+    """Total time for a stream of different shapes, each seen once"""
+    if not model.stream:
+        return
+    shapes = random.Random(0).sample(model.stream, min(bench.stream_length, len(model.stream)))
+    engine = bench.compile(model, model.shape, bench.threads)
+    runs: dict[str, Callable[[Inputs], Any]] = {OURS: engine.run}
+    runs |= bench.peers(model, {}, bench.threads)
+    totals, worst = dict.fromkeys(runs, 0.0), 0.0
+    with mock.patch.object(Library, "of", wraps=Library.of) as loading_code:
+        for start in range(0, len(shapes), STREAM_BLOCK):
+            bench.step(f"{model.name}: shape {start + 1} of {len(shapes)}")
+            block = [model.inputs(shape) for shape in shapes[start : start + STREAM_BLOCK]]
+            outputs = {}
+            for name, run in runs.items():
+                time.sleep(PAUSE)
+                outputs[name], seconds = timed(partial(list, map(run, block)))
+                totals[name] += seconds
+            worst = max(worst, *map(partial(bench.error, model), outputs[OURS], outputs[ORACLE]))
+    compiled = loading_code.call_count
+    yield {"shapes": len(shapes), **_standings(totals, "s"), "error": worst, "compiles": compiled}
+
+
+def overhead(bench: Bench) -> Iterator[Row]:
+    """One call of a one-node model"""
+    header = '<ir_version: 8, opset_import: ["" : 17]>'
+    proto = onnx.parser.parse_model(
+        f"{header} g (float[n, 8] x) => (float[n, 8] y) {{y = Relu(x)}}"
+    )
+    inputs = {"x": np.linspace(-1, 1, 8, dtype=np.float32)[None]}
+    model = Model("relu", lambda path: onnx.save(proto, path, "protobuf"), lambda _: inputs, (1, 8))
+    with tempfile.TemporaryDirectory() as folder:
+        own = Bench(Path(folder), bench.threads, bench.seconds, 0, bench.step, bench.failures)
+        engine = own.compile(model, model.shape, bench.threads)
+        row = own.race(model, inputs, bench.threads, fusewright=engine)
+    yield _standings({name: 1e3 * row[f"{name} ms"] for name in (OURS, *PEERS)}, "µs")
+
+
+PER_MODEL = {
+    "speed": speed,
+    "threads": one_thread,
+    "batch": batch,
+    "accuracy": accuracy,
+    "compile": compiling,
+    "stream": stream,
+}
