@@ -1,5 +1,6 @@
 """What a user's own op, pass or back end is written with."""
 
+from fusewright.backends.delegate import Delegate, extent
 from fusewright.backends.protocol import Backend, Executable
 from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Node, Value
@@ -13,6 +14,7 @@ __all__ = [
     "Backend",
     "Builder",
     "Context",
+    "Delegate",
     "Executable",
     "Node",
     "Pass",
@@ -21,6 +23,7 @@ __all__ = [
     "define",
     "either",
     "elementwise",
+    "extent",
     "op",
     "producer",
     "require",

@@ -18,6 +18,7 @@ from fusewright.cli.optimize import optimize
 from fusewright.cli.run import run
 from fusewright.cli.scan import scan
 from fusewright.cli.terminal import say
+from fusewright.cli.verify import verify
 from fusewright.errors import FusewrightError
 
 COMMANDS: tuple[Callable[..., None], ...] = (
@@ -25,6 +26,7 @@ COMMANDS: tuple[Callable[..., None], ...] = (
     run,
     bench,
     optimize,
+    verify,
     scan,
 )
 """A command's docstring is its help. One whose check fails raises `typer.Exit(1)`."""

@@ -32,7 +32,7 @@ from fusewright.formats.sources import load, onnx_path
 from fusewright.ir.graph import Graph
 from fusewright.runtime.peak import peak_flops
 from fusewright.scan.compare import compare_all
-from fusewright.scan.rounding import is_rounding
+from fusewright.scan.rounding import Rounding
 
 OURS = "fusewright"
 
@@ -160,7 +160,7 @@ def _check(
     differences = compare_all(outputs, expected, atol, rtol)
     problems = [str(difference) for difference in differences if difference.problem]
     arrays = [inputs[value.name] for value in graph.inputs]
-    rounding = bool(problems) and is_rounding(graph, arrays, [outputs], differences)
+    rounding = bool(problems) and Rounding(graph, arrays).explains(differences, outputs)
     return {
         "ok": rounding or not problems,
         "relative_error": max((d.error / (d.scale or 1) for d in differences), default=0.0),

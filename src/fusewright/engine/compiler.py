@@ -51,10 +51,10 @@ def compile(
     that this process may use. `passes` replaces the back end's list of passes, and `skip` leaves
     some out.
     """
-    if precision != "fp32":
-        raise UnsupportedError(f'precision={precision!r} is not available. Use "fp32".')
     runner, count = find_backend(backend), thread_count(threads)
-    graph, context = prepare_graph(model, runner, shapes=shapes, passes=passes, skip=skip)
+    graph, context = prepare_graph(
+        model, runner, shapes=shapes, precision=precision, passes=passes, skip=skip
+    )
     return Engine(graph, runner.prepare(graph, threads=count, context=context))
 
 
@@ -63,11 +63,14 @@ def prepare_graph(
     backend: Backend,
     *,
     shapes: Shapes | None = None,
+    precision: str = "fp32",
     passes: Iterable[str | Pass] | None = None,
     skip: Iterable[str] = (),
     context: Context | None = None,
 ) -> tuple[Graph, Context]:
     """The first half of `compile`: the graph as `backend` would execute it."""
+    if precision != "fp32":
+        raise UnsupportedError(f'precision={precision!r} is not available. Use "fp32".')
     chosen = select(backend.default_passes(), built_in_passes(), passes, skip)
     context = context or Context()
     graph, context.typical = constrain(load(model), shapes)

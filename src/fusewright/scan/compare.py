@@ -26,7 +26,8 @@ class Difference:
     allowed: float
     problem: str = ""
     """What is wrong, if anything."""
-    same_type: bool = True
+    numeric: bool = True
+    """Whether both sides are tensors of one shape and dtype."""
 
     def __str__(self) -> str:
         return f"Output {self.name!r} {self.problem or 'agrees'}."
@@ -55,7 +56,7 @@ def magnitude(array: Array) -> float:
 
 def compare(name: str, got: Any, expected: Any, atol: float, rtol: float) -> Difference:
     def unlike(problem: str) -> Difference:
-        return Difference(name, math.inf, 0, 0, problem, same_type=False)
+        return Difference(name, math.inf, 0, 0, problem, numeric=False)
 
     if not isinstance(expected, np.ndarray | np.generic):  # A sequence, or an empty optional.
         if expected is None or not isinstance(got, list | tuple):
@@ -63,7 +64,9 @@ def compare(name: str, got: Any, expected: Any, atol: float, rtol: float) -> Dif
         if len(got) != len(expected):
             return unlike(f"holds {len(got)} tensors, expected {len(expected)}")
         parts = [compare(name, *pair, atol, rtol) for pair in zip(got, expected, strict=True)]
-        return next((part for part in parts if part.problem), Difference(name, 0, 0, 0))
+        return next(
+            (unlike(part.problem) for part in parts if part.problem), Difference(name, 0, 0, 0)
+        )
     if not isinstance(got, np.ndarray | np.generic):
         return unlike("is missing" if got is None else f"is a {type(got).__name__}, not an array")
     got, expected = np.asarray(got), np.asarray(expected)

@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 import shlex
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -44,9 +45,7 @@ def write_stages(trial: Trial, folder: Path) -> None:
 
 def write_case(program: Program, config: Config, root: Path, note: str) -> tuple[Path, str | None]:
     """Write a folder in `root`, named by its contents. Returns it and the command to replay it."""
-    from fusewright.scan.reduction import as_onnx
-
-    model = as_onnx(program).SerializeToString()
+    model = program.onnx.SerializeToString()
     folder = root / hashlib.sha256(model + note.encode()).hexdigest()[:12]
     _write(folder / "model.onnx", model)
     words = [str(folder / "model.onnx")]
@@ -74,7 +73,10 @@ def _verify_command(config: Config, words: list[str]) -> str | None:
         corners = [shape.min, shape.opt, shape.max] if isinstance(shape, Range) else [shape]
         written = (str(list(sizes)).replace(" ", "") for sizes in corners if sizes is not None)
         words += [f"--shape={name}={':'.join(written)}"]
-    words += ["--backend", backend] * (backend != "cpu")
+    if config.as_is:
+        words += ["--backend", "reference", "--against", backend]
+    else:
+        words += ["--backend", backend] * (backend != "cpu")
     words += [] if config.passes is None else ["--passes", ",".join(map(pass_name, config.passes))]
     words += ["--skip", ",".join(config.skip)] * bool(config.skip)
     words += ["--threads", str(config.threads)] * bool(config.threads)
@@ -84,12 +86,12 @@ def _verify_command(config: Config, words: list[str]) -> str | None:
 
 def for_part(config: Config, part: Program) -> Config:
     """`config` without what it says of the whole program."""
-    names = {value.name for value in part.graph.inputs}
+    names = part.feeds[0]
     shapes = {name: shape for name, shape in (config.shapes or {}).items() if name in names}
     return replace(config, shapes=shapes, ops=None, subgraphs=None, left_over=None)
 
 
-def reduced(trial: Trial) -> Trial:
+def reduced(trial: Trial, suspects: Collection[str] = ()) -> Trial:
     """The smallest part of a failed trial's program that fails in the same way."""
     from fusewright.scan.reduction import reduce
 
@@ -103,7 +105,7 @@ def reduced(trial: Trial) -> Trial:
             return False
         return (again.verdict, type(again.error)) == (trial.verdict, type(trial.error))
 
-    part = None if trial.verdict == "unexpected" else reduce(trial.program, fails)
+    part = None if trial.verdict == "unexpected" else reduce(trial.program, fails, suspects)
     return retry(part) if part else trial
 
 

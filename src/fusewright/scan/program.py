@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from fusewright import formats
 from fusewright.backends.protocol import Backend
 from fusewright.engine.shapes import Shapes
 from fusewright.errors import InputError
-from fusewright.formats import load
 from fusewright.ir import dims
 from fusewright.ir.builder import Builder
 from fusewright.ir.dims import Size
 from fusewright.ir.graph import Graph, Value
 from fusewright.ir.op import Array
 from fusewright.passes.pipeline import Pass
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 Feed: TypeAlias = Mapping[str, Any]
 """The inputs of one run, by name."""
@@ -39,7 +44,27 @@ class Program:
 
     @cached_property
     def graph(self) -> Graph:
-        return load(self.model)
+        return formats.load(self.model)
+
+    @cached_property
+    def onnx(self) -> ModelProto:
+        """The model as it was given, if that was as ONNX, or else as we write it."""
+        import onnx
+
+        if isinstance(self.model, onnx.ModelProto):
+            return self.model
+        return onnx.load(self.onnx_file) if self.onnx_file else formats.to_onnx(self.graph)
+
+    @property
+    def onnx_file(self) -> Path | None:
+        path = Path(self.model) if isinstance(self.model, str | os.PathLike) else None
+        return path if path and path.suffix == ".onnx" and os.path.isfile(path) else None
+
+    def with_feeds(self, feeds: Sequence[Feed]) -> Program:
+        """The same model, which is not read again."""
+        other = replace(self, feeds=feeds)
+        vars(other)["graph"] = self.graph
+        return other
 
     def __repr__(self) -> str:
         return f"<Program of {len(self.feeds)} runs, {dict(self.facts)}>"
@@ -51,7 +76,8 @@ class Config:
 
     A float may be off by `atol`, plus `rtol` times the largest magnitude in its output. `ops` is
     the op list after the last pass under test, or else after the last of `passes`, or else as
-    executed. `subgraphs` counts the delegated subgraphs, and `left_over` all other nodes.
+    executed. `subgraphs` counts the delegated subgraphs, and `left_over` all other nodes. With
+    `as_is`, a peer engine gets the whole ONNX model, and no pass of ours runs.
     """
 
     backend: str | Backend = "cpu"
@@ -60,6 +86,7 @@ class Config:
     shapes: Shapes | None = None
     threads: int | None = None
     precision: str = "fp32"
+    as_is: bool = False
     atol: float = 1e-6
     rtol: float = 1e-5
     ops: Sequence[str] | None = None

@@ -15,18 +15,12 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from fusewright import formats
 from fusewright.ir import dims
 from fusewright.ir.graph import Value
 from fusewright.scan.program import Program
 from fusewright.scan.trial import reference_outputs
 
 Item = TypeVar("Item")
-
-
-def as_onnx(program: Program) -> onnx.ModelProto:
-    model = program.model
-    return model if isinstance(model, onnx.ModelProto) else formats.to_onnx(program.graph)
 
 
 def reduce(
@@ -39,7 +33,7 @@ def reduce(
 
     The search starts around the nodes named in `suspects`, and gives up shrinking after `seconds`.
     """
-    model = _Model(as_onnx(program), program)
+    model = _Model(program)
     runs = list(range(len(program.feeds)))
 
     def still_fails(nodes: list[int], runs: list[int], outputs: list[str] | None = None) -> bool:
@@ -82,8 +76,9 @@ def _reads(node: onnx.NodeProto) -> Iterator[str]:
 class _Model:
     """A model, with the type of every value and its elements in each run."""
 
-    def __init__(self, model: onnx.ModelProto, program: Program) -> None:
-        self.model, self.nodes = model, list(model.graph.node)
+    def __init__(self, program: Program) -> None:
+        self.model = model = program.onnx
+        self.nodes = list(model.graph.node)
         self.reads = [list(dict.fromkeys(_reads(node))) for node in self.nodes]
         self.makers = {name: i for i, node in enumerate(self.nodes) for name in node.output if name}
         self.weights = {tensor.name: tensor for tensor in model.graph.initializer}

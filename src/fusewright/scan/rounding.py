@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,7 +20,8 @@ from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ops.evaluator import Sizes, input_sizes, run_node
 from fusewright.scan.compare import Difference, distances
 
-TRIALS = 3
+STRENGTHS = (1, 2, 4)
+"""Of the disturbance in each trial, in units of the last place."""
 MARGIN = 4
 """An error counts as rounding up to this many times the largest that the trials show."""
 
@@ -29,6 +31,7 @@ _SUMS = {"MatMul", "Conv", "ConvTranspose", "AveragePool", "ReduceSum", "ReduceM
 _EXACT = {"Abs", "Ceil", "Clip", "Floor", "Max", "MaxPool", "Min", "Neg", "ReduceMax", "ReduceMin"}
 _EXACT |= {"Relu", "Round", "Sign", "Where", "Cast"}
 
+Noise: TypeAlias = Callable[[tuple[int, ...]], Any]
 Step: TypeAlias = Callable[[Graph, Node, Sequence[Any], Sizes], Sequence[Any]]
 
 
@@ -52,11 +55,11 @@ def _in_float64(
     graph: Graph,
     inputs: Sequence[Any],
     outer: Mapping[Atom, int] | None,
-    rng: np.random.Generator | None,
+    noise: Noise | None,
 ) -> list[Any]:
     def step(graph: Graph, node: Node, arrays: Sequence[Any], sizes: Sizes) -> Sequence[Any]:
         if node.op.expand and not node.op.reference:
-            return _in_float64(expansion(node), arrays, sizes, rng)
+            return _in_float64(expansion(node), arrays, sizes, noise)
         if not (node.op.formula or node.op.index or _is_plain(node)):
             arrays = list(map(_narrowed, arrays, node.inputs))
         wide = tuple(
@@ -64,13 +67,15 @@ def _in_float64(
             for v in node.outputs
         )
         results = run_node(graph, replace(node, outputs=wide), arrays, sizes)
-        if rng is None or node.op.index or node.op.name in _EXACT:
+        if noise is None or node.op.index or node.op.name in _EXACT:
             return results
         terms = results
         if node.op.name in _SUMS:
             terms = run_node(graph, replace(node, outputs=wide), [abs(x) for x in arrays], sizes)
         return [
-            _disturbed(result, size, value, rng) if value.dtype in _FLOATS else result
+            _disturbed(result, size, float(np.finfo(value.dtype.type).eps), noise)
+            if value.dtype in _FLOATS
+            else result
             for result, size, value in zip(results, terms, node.outputs, strict=True)
         ]
 
@@ -88,45 +93,41 @@ def _narrowed(array: Any, value: Value) -> Any:
     return array.astype(value.dtype) if value.dtype in _FLOATS else array
 
 
-def _disturbed(result: Any, terms: Any, value: Value, rng: np.random.Generator) -> Any:
-    reach = np.nan_to_num(abs(terms), posinf=0) * float(np.finfo(value.dtype).eps)
-    return np.asarray(result + reach * rng.uniform(-1, 1, result.shape))
+def _disturbed(result: Any, terms: Any, unit: float, noise: Noise) -> Any:
+    """Small whole numbers stay, since arithmetic on them is exact in any order."""
+    reach = np.nan_to_num(abs(terms), posinf=0) * unit
+    whole = (result == np.rint(result)) & (reach < 1)
+    return np.where(whole, result, result + reach * noise(result.shape))
 
 
-def is_rounding(
-    graph: Graph,
-    inputs: Sequence[Any],
-    results: Sequence[Mapping[str, Any]],
-    differences: Sequence[Difference],
-    sizes: Mapping[Atom, int] | None = None,
-) -> bool:
-    """Whether, wherever they differ, all `results` are as near to exact as rounding leaves them."""
-    wrong = {
-        difference.name: difference.allowed for difference in differences if difference.problem
-    }
-    if not all(difference.same_type for difference in differences):
-        return False
-    if not all(graph.outputs[name].ranked for name in wrong):
-        return False
+class Rounding:
+    """How far rounding can move the outputs of one run. Each float64 run is made when needed."""
 
-    def run(rng: np.random.Generator | None) -> dict[str, Any]:
-        with np.errstate(all="ignore"):
-            return dict(zip(graph.outputs, _in_float64(graph, inputs, sizes, rng), strict=True))
+    def __init__(self, graph: Graph, inputs: Sequence[Any]) -> None:
+        self.graph, self.inputs = graph, inputs
+        self._runs: dict[int, dict[str, Any]] = {}
 
-    def error(outputs: Mapping[str, Any], name: str) -> float:
-        if np.shape(outputs[name]) != np.shape(exact[name]):
-            return np.inf
-        return float(distances(np.asarray(outputs[name]), np.asarray(exact[name])).max(initial=0))
+    def _run(self, strength: int) -> dict[str, Any]:
+        if strength not in self._runs:
+            noise = partial(np.random.default_rng(strength).uniform, -strength, strength)
+            with np.errstate(all="ignore"):
+                outputs = _in_float64(self.graph, self.inputs, None, noise if strength else None)
+            self._runs[strength] = dict(zip(self.graph.outputs, outputs, strict=True))
+        return self._runs[strength]
 
-    exact, rng = run(None), np.random.default_rng(0)
-    unexplained = {name: max(error(outputs, name) for outputs in results) for name in wrong}
-    for _ in range(TRIALS):
-        disturbed = run(rng)
-        unexplained = {
-            name: worst
-            for name, worst in unexplained.items()
-            if worst > wrong[name] + MARGIN * error(disturbed, name)
-        }
-        if not unexplained:
-            return True
-    return False
+    def _error(self, outputs: Mapping[str, Any], name: str) -> float:
+        got, exact = np.asarray(outputs[name]), np.asarray(self._run(0)[name])
+        return float(distances(got, exact).max(initial=0)) if got.shape == exact.shape else np.inf
+
+    def explains(self, differences: Sequence[Difference], *results: Mapping[str, Any]) -> bool:
+        """Whether, where they differ, all `results` are as near to exact as can be asked."""
+        return all(
+            difference.numeric and self._explains(difference, results)
+            for difference in differences
+            if difference.problem
+        )
+
+    def _explains(self, difference: Difference, results: Sequence[Mapping[str, Any]]) -> bool:
+        name = difference.name
+        excess = max(self._error(outputs, name) for outputs in results) - difference.allowed
+        return any(excess <= MARGIN * self._error(self._run(n), name) for n in STRENGTHS)

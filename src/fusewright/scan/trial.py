@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
 from fusewright.backends import find_backend
+from fusewright.backends.peer import Peer
 from fusewright.engine.compiler import compile, prepare_graph, thread_count
 from fusewright.engine.engine import Engine
-from fusewright.errors import UnsupportedError
+from fusewright.errors import InputError, UnsupportedError
 from fusewright.ir.graph import Graph
 from fusewright.passes.pipeline import Context
-from fusewright.scan.compare import compare_all
+from fusewright.scan.compare import Difference, compare_all
+from fusewright.scan.peers import open_as_is
 from fusewright.scan.program import Config, Feed, Program, pass_name
-from fusewright.scan.rounding import is_rounding
+from fusewright.scan.rounding import Rounding
 
 Verdict: TypeAlias = Literal["ok", "rounding", "mismatch", "error", "unsupported", "unexpected"]
 
@@ -45,11 +49,22 @@ class Trial:
             graph,
             backend,
             shapes=config.shapes,
+            precision=config.precision,
             passes=config.passes,
             skip=config.skip,
             context=self.context,
         )
         return Engine(graph, backend.prepare(graph, threads=threads, context=self.context))
+
+    def open(self) -> Callable[[Feed], dict[str, Any]]:
+        """What runs the program in this configuration."""
+        if not self.config.as_is:
+            return self.compile().run
+        peer = find_backend(self.config.backend)
+        if not isinstance(peer, Peer):
+            raise InputError(f"as_is needs an engine that reads ONNX files, not {peer.name!r}.")
+        self.stages.append(("input", self.program.graph))
+        return open_as_is(peer, self.program, thread_count(self.config.threads))
 
     def _observe(self, name: str, graph: Graph) -> None:
         """A pass that counts no rewrites of its own has fired if it changed the listing."""
@@ -64,53 +79,61 @@ class Trial:
             self.verdict, self.problem = verdict, problem
 
 
-def reference_outputs(program: Program) -> list[dict[str, Any]]:
+def reference_outputs(program: Program) -> list[Feed]:
     """What the unoptimized program gives on the reference back end, for each run."""
     engine = compile(program.graph, backend="reference", passes=())
     return [engine.run(feed) for feed in program.feeds]
 
 
 def in_order(graph: Graph, feed: Feed) -> list[Any]:
-    return [feed.get(value.name, graph.defaults.get(value.name)) for value in graph.inputs]
+    given = {**graph.defaults, **feed}
+    return [np.asarray(given[v.name], v.dtype) if v.ranked else given[v.name] for v in graph.inputs]
 
 
 def attempt(
     program: Program,
     config: Config,
-    expected: Sequence[dict[str, Any]],
+    expected: Sequence[Feed],
     under_test: Sequence[str] = (),
 ) -> Trial:
     trial = Trial(program, config)
     try:
-        engine = trial.compile()
-        results = [engine.run(feed) for feed in program.feeds]
+        results = list(map(trial.open(), program.feeds))
     except Exception as error:  # Whatever the code under test raises is a finding.
         trial.error = error
         verdict: Verdict = "unsupported" if isinstance(error, UnsupportedError) else "error"
         trial.conclude(verdict, f"{type(error).__name__}: {error}")
         return trial
-    for number, run in enumerate(zip(program.feeds, results, expected, strict=True)):
-        verdict, problem = judge(program.graph, config, *run)
+    for number, (feed, got) in enumerate(zip(program.feeds, results, strict=True)):
+        verdict, problem = Judge(program.graph, feed, expected[number], config)(got)
         if problem:
             trial.conclude(verdict, f"Run {number}: {problem}" if len(results) > 1 else problem)
-    if problem := _unmet_expectation(trial, engine.graph, under_test):
+    if problem := _unmet_expectation(trial, under_test):
         trial.conclude("unexpected", problem)
     return trial
 
 
-def judge(
-    graph: Graph, config: Config, feed: Feed, got: dict[str, Any], expected: dict[str, Any]
-) -> tuple[Verdict, str]:
-    differences = compare_all(got, expected, config.atol, config.rtol)
-    problem = " ".join(str(difference) for difference in differences if difference.problem)
-    if not problem:
-        return "ok", ""
-    rounding = is_rounding(graph, in_order(graph, feed), [got, expected], differences)
-    return "rounding" if rounding else "mismatch", problem
+class Judge:
+    """Compares results of one run of `graph` with `expected`, within the tolerances of `config`."""
+
+    def __init__(self, graph: Graph, feed: Feed, expected: Feed, config: Config) -> None:
+        self.feed, self.expected, self.config = feed, expected, config
+        self.rounding = Rounding(graph, in_order(graph, feed))
+
+    def differences(self, got: Feed) -> list[Difference]:
+        return compare_all(got, self.expected, self.config.atol, self.config.rtol)
+
+    def __call__(self, got: Feed) -> tuple[Verdict, str]:
+        differences = self.differences(got)
+        problem = " ".join(str(difference) for difference in differences if difference.problem)
+        if not problem:
+            return "ok", ""
+        explained = self.rounding.explains(differences, got, self.expected)
+        return "rounding" if explained else "mismatch", problem
 
 
-def _unmet_expectation(trial: Trial, executed: Graph, under_test: Sequence[str]) -> str:
-    config = trial.config
+def _unmet_expectation(trial: Trial, under_test: Sequence[str]) -> str:
+    config, executed = trial.config, trial.stages[-1][1]
     if config.ops is not None:
         tested = {name.partition(".")[0] for name in under_test}
         stages = [stage for stage in trial.stages if stage[0] in tested]

@@ -1,0 +1,84 @@
+"""`fusewright verify`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from fusewright.cli import options, terminal
+from fusewright.cli.inputs import describe_made_up, gather_inputs
+from fusewright.scan.program import Config, Program
+from fusewright.scan.verification import Verification
+
+
+def verify(
+    model: options.Model,
+    input: options.Input = None,
+    then: Annotated[
+        list[str] | None,
+        Option(metavar="FILE", help="The inputs of a further run of the engine. May be repeated."),
+    ] = None,
+    against: Annotated[
+        str,
+        Option(metavar="WHAT", help="reference, onnxruntime, openvino, or a file of outputs."),
+    ] = "reference",
+    shape: options.Shape = None,
+    backend: options.BackendName = "cpu",
+    threads: options.Threads = None,
+    passes: options.Passes = None,
+    skip: options.Skip = None,
+    atol: Annotated[float, Option(metavar="X", help="The absolute error allowed.")] = 1e-6,
+    rtol: Annotated[
+        float, Option(metavar="X", help="And this share of an output's largest magnitude.")
+    ] = 1e-4,
+    output: Annotated[
+        Path | None,
+        Option(
+            "--output", "-o", metavar="FOLDER", help="For a reduced model: fusewright-failures."
+        ),
+    ] = None,
+    seed: options.Seed = 0,
+    json: options.Json = False,
+) -> None:
+    """Check that the compiled model is still the same model, and if not, find out why.
+
+    \b
+    Example:
+      fusewright verify model.onnx --input x=image.npy --against onnxruntime
+    """
+    with terminal.progress(f"Loading {model}") as step:
+        program = Program(model, [])
+        shapes = options.parse_shapes(program.graph, shape)
+        inputs, made_up = gather_inputs(program.graph, input, shapes, seed)
+        later = [gather_inputs(program.graph, [text], shapes, seed)[0] for text in then or ()]
+        config = Config(
+            backend=backend,
+            passes=options.pass_names(passes),
+            skip=options.names(skip),
+            shapes=shapes,
+            threads=threads,
+            atol=atol,
+            rtol=rtol,
+        )
+        program = program.with_feeds([inputs, *later])
+        report = Verification(program, config, against, output, step).report()
+    if json:
+        terminal.print_json({"ok": report.ok, **asdict(report), "random_inputs": made_up})
+    else:
+        if made_up:
+            terminal.say(describe_made_up(inputs, made_up) + "\n")
+        rows = [
+            (d.name, *(f"{number:.3g}" for number in (d.error, d.allowed, d.scale)))
+            for d in report.outputs
+            if d.numeric
+        ]
+        if rows:
+            columns = ["output", "error", "allowed", "largest value"]
+            terminal.table(columns, rows, numeric=columns[1:])
+            terminal.say()
+        terminal.say("\n".join(report.explanation()), "green" if report.ok else "red")
+    if not report.ok:
+        raise Exit(1)

@@ -1,0 +1,282 @@
+"""An ONNX model that is being made up, and is run as it grows.
+
+Every tensor carries its elements for each of the program's runs. So whatever adds the next node
+knows its operand's shapes and range, and keeps it valid without a solver. An axis is dynamic if its
+length differs between runs.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+from numpy.typing import DTypeLike
+from onnx import helper, numpy_helper
+
+from fusewright.formats import load
+from fusewright.ir.op import Array, DType
+from fusewright.ops.evaluator import evaluate
+from fusewright.scan.program import Program, uniform
+
+Length: TypeAlias = "int | tuple[int, ...]"
+"""The length of an axis: one for all runs, or one for each."""
+Operand: TypeAlias = "Tensor | Array | np.generic | float | list[int] | None"
+
+LENGTHS = (1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 12, 15, 16, 17, 24, 31, 33)
+LONG_LENGTHS = (48, 63, 64, 65, 100, 130, 301, 1030, 2100, 4200, 8300)
+"""Past each size at which a kernel cuts its work into blocks."""
+USUAL_ELEMENTS, MOST_ELEMENTS = 3000, 50_000
+
+_EXACT = {
+    "Abs",
+    "Concat",
+    "Expand",
+    "Flatten",
+    "Gather",
+    "Identity",
+    "Max",
+    "MaxPool",
+    "Min",
+    "Neg",
+}
+_EXACT |= {"Pad", "Relu", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
+
+
+@dataclass(frozen=True)
+class Axis:
+    """What an operand's axis must be like, where its length is free."""
+
+    least: int = 0
+    most: int = MOST_ELEMENTS
+    static: bool = False
+
+    def admits(self, length: Length) -> bool:
+        within = self.least <= least(length) and most(length) <= self.most
+        return within and (isinstance(length, int) or not self.static)
+
+
+ANY, FILLED, FIXED = Axis(), Axis(1), Axis(1, static=True)
+Wanted: TypeAlias = "Length | Axis"
+
+
+def least(length: Length) -> int:
+    return length if isinstance(length, int) else min(length)
+
+
+def most(length: Length) -> int:
+    return length if isinstance(length, int) else max(length)
+
+
+def _length(lengths: Iterable[int]) -> Length:
+    each = tuple(lengths)
+    return each[0] if len(set(each)) == 1 else each
+
+
+def _in_run(shape: Sequence[Length], run: int) -> list[int]:
+    return [length if isinstance(length, int) else length[run] for length in shape]
+
+
+@dataclass(eq=False)
+class Tensor:
+    name: str
+    arrays: Sequence[Array]
+    exact: bool = True
+    """Whether every correct engine gets these very elements."""
+
+    @cached_property
+    def shape(self) -> tuple[Length, ...]:
+        return tuple(map(_length, zip(*(array.shape for array in self.arrays), strict=True)))
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self.arrays[0].dtype
+
+    @property
+    def size(self) -> int:
+        return max(array.size for array in self.arrays)
+
+    @cached_property
+    def elements(self) -> Array:
+        """Those of all runs."""
+        return np.concatenate([array.ravel() for array in self.arrays]).astype(np.float64)
+
+    @cached_property
+    def peak(self) -> float:
+        return float(abs(self.elements).max(initial=0))
+
+    def fixed(self, axis: int) -> int:
+        length = self.shape[axis]
+        assert isinstance(length, int)
+        return length
+
+    def info(self) -> onnx.ValueInfoProto:
+        shape = [n if isinstance(n, int) else "n" + "_".join(map(str, n)) for n in self.shape]
+        kind = helper.np_dtype_to_tensor_dtype(self.dtype)
+        return helper.make_tensor_value_info(self.name, kind, shape)
+
+
+class UnreadableError(Exception):
+    """The reader or a reference failed on the last node. `program` ends with that node."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+
+
+class Draft:
+    """`d.Add(x, 1)` adds a node. A number is a constant of the data's dtype; a list is int64."""
+
+    def __init__(self, rng: random.Random, *, opset: int, dtype: DTypeLike, runs: int) -> None:
+        self.rng, self.opset, self.dtype, self.runs = rng, opset, np.dtype(dtype), runs
+        self.numbers = np.random.default_rng(rng.getrandbits(32))
+        self.nodes: list[onnx.NodeProto] = []
+        self.inputs: list[Tensor] = []
+        self.results: list[Tensor] = []
+        self._weights: dict[str, onnx.TensorProto] = {}
+        self._dynamic: list[tuple[int, ...]] = []
+
+    def chance(self, probability: float) -> bool:
+        return self.rng.random() < probability
+
+    def pick(self, *options: Any) -> Any:
+        return self.rng.choice(options)
+
+    def between(self, low: int, high: int) -> int:
+        return self.rng.randint(low, high)
+
+    def shuffled(self, items: Iterable[Any]) -> list[Any]:
+        listed = list(items)
+        return self.rng.sample(listed, len(listed))
+
+    def rank(self, low: int = 0, high: int = 5) -> int:
+        return self.rng.choice([n for n in (0, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5) if low <= n <= high])
+
+    def shape(self, *wanted: Wanted) -> tuple[Length, ...]:
+        """Lengths for the free axes: mostly small and odd, and now and then one that is long."""
+        free = self.shuffled(i for i, axis in enumerate(wanted) if isinstance(axis, Axis))
+        long = self.chance(0.08)
+        shape = [max(axis.least, 1) if isinstance(axis, Axis) else axis for axis in wanted]
+        for i in free:
+            axis, others = wanted[i], math.prod(max(most(n), 1) for n in shape[:i] + shape[i + 1 :])
+            assert isinstance(axis, Axis)
+            room = (MOST_ELEMENTS if long else USUAL_ELEMENTS) // others
+            limit = max(min(room, axis.most), axis.least, 1)
+            lengths = LONG_LENGTHS if long and i == free[0] else LENGTHS
+            shape[i] = self._draw_length(Axis(axis.least, limit, axis.static), lengths)
+        return tuple(shape)
+
+    def _draw_length(self, axis: Axis, lengths: Sequence[int]) -> Length:
+        def one(among: Sequence[int]) -> int:
+            shifted = (max(axis.least - 1, 0) + n for n in among)
+            return self.rng.choice([n for n in shifted if n <= axis.most] or [axis.most])
+
+        if self.runs == 1 or axis.static or self.chance(0.5):
+            return 0 if axis.least == 0 and self.chance(0.02) else one(lengths)
+        if (known := list(filter(axis.admits, self._dynamic))) and self.chance(0.5):
+            return self.rng.choice(known)
+        edges = [max(axis.least, 1), *[axis.least] * self.chance(0.6)]
+        each = [*edges, *(one(LENGTHS) for _ in range(self.runs))][: self.runs - 1]
+        self._dynamic.append((one(lengths), *self.shuffled(each)))
+        return _length(self._dynamic[-1])
+
+    def given(self, arrays: Sequence[Array]) -> Tensor:
+        """An input that holds these arrays."""
+        self.inputs.append(Tensor(f"x{len(self.inputs)}", arrays))
+        return self.inputs[-1]
+
+    def input(
+        self, *wanted: Wanted, low: float = -2, high: float = 2, dtype: DTypeLike | None = None
+    ) -> Tensor:
+        shape, kind = self.shape(*wanted), self.dtype if dtype is None else dtype
+        shapes = (_in_run(shape, run) for run in range(self.runs))
+        return self.given([uniform(self.numbers, each, low, high, kind) for each in shapes])
+
+    def weights(
+        self, *shape: Length, low: float = -1, high: float = 1, dtype: DTypeLike | None = None
+    ) -> Array:
+        """Data for a constant. It has length 1 along a dynamic axis, and so broadcasts."""
+        sizes = [length if isinstance(length, int) else 1 for length in shape]
+        return uniform(self.numbers, sizes, low, high, self.dtype if dtype is None else dtype)
+
+    def usable(self) -> list[Tensor]:
+        """The tensors that any float op may read."""
+        return [
+            x
+            for x in (*self.inputs, *self.results)
+            if x.dtype == self.dtype
+            and x.size <= MOST_ELEMENTS
+            and x.rank <= 5
+            and (0.05 < x.peak < 30 or not x.size)
+        ]
+
+    def op(self, op_type: str, /, *inputs: Operand, **attrs: Any) -> Tensor:
+        return self.ops(op_type, 1, *inputs, **attrs)[0]
+
+    def __getattr__(self, op_type: str) -> Any:
+        if not op_type[0].isupper():
+            raise AttributeError(op_type)
+        return lambda *inputs, **attrs: self.op(op_type, *inputs, **attrs)
+
+    def ops(self, op_type: str, count: int, /, *inputs: Operand, **attrs: Any) -> list[Tensor]:
+        """Add a node with `count` outputs. An attribute of None is left out."""
+        tensors = list(dict.fromkeys(x for x in inputs if isinstance(x, Tensor)))
+        dtype = tensors[-1].dtype if tensors else self.dtype
+        names = [x.name if isinstance(x, Tensor) else self._constant(x, dtype) for x in inputs]
+        outputs = [f"t{len(self.results) + number}" for number in range(count)]
+        node = helper.make_node(op_type, names, outputs, f"{op_type}_{len(self.nodes)}", **attrs)
+        self.nodes.append(node)
+        untyped = [onnx.ValueInfoProto(name=name) for name in outputs]
+        try:
+            graph = load(self._model([node], tensors, untyped))
+            runs = [evaluate(graph, [x.arrays[run] for x in tensors]) for run in range(self.runs)]
+        except Exception as error:  # The node is valid, so this is a finding like any other.
+            raise UnreadableError(self._program(untyped)) from error
+        exact = op_type in _EXACT and all(x.exact for x in tensors)
+        results = zip(outputs, zip(*runs, strict=True), strict=True)
+        self.results += [Tensor(name, arrays, exact) for name, arrays in results]
+        return self.results[-count:]
+
+    def _constant(self, data: Operand, dtype: DType) -> str:
+        if data is None:
+            return ""
+        typed = isinstance(data, np.ndarray | np.generic)
+        array = np.asarray(data, None if typed else np.int64 if isinstance(data, list) else dtype)
+        name = f"c{len(self._weights)}"
+        self._weights[name] = numpy_helper.from_array(array, name)
+        return name
+
+    def _model(
+        self,
+        nodes: Sequence[onnx.NodeProto],
+        inputs: Iterable[Tensor],
+        outputs: Sequence[onnx.ValueInfoProto],
+    ) -> onnx.ModelProto:
+        weights = [self._weights[n] for node in nodes for n in node.input if n in self._weights]
+        graph = helper.make_graph(nodes, "generated", [x.info() for x in inputs], outputs, weights)
+        opsets = [helper.make_opsetid("", self.opset)]
+        return helper.make_model(graph, ir_version=10 + (self.opset > 22), opset_imports=opsets)
+
+    def _program(self, outputs: Sequence[onnx.ValueInfoProto]) -> Program:
+        read = {name for node in self.nodes for name in node.input}
+        inputs = [x for x in self.inputs if x.name in read]
+        feeds = [{x.name: x.arrays[run] for x in inputs} for run in range(self.runs)]
+        return Program(self._model(self.nodes, inputs, outputs), feeds, {"dtype": self.dtype})
+
+    def finish(self) -> Program:
+        """What nothing reads is an output. So, now and then, is a value inside a pattern."""
+        read = {name for node in self.nodes for name in node.input}
+        inner = self.rng.choices(self.results, k=self.pick(0, 0, 0, 0, 0, 1, 1, 2))
+        outputs = [x.info() for x in self.results if x.name not in read or x in inner]
+        for info in outputs:  # Two results that agree in these runs need not agree in all.
+            for axis in info.type.tensor_type.shape.dim if self.runs > 1 else ():
+                axis.Clear()
+        return self._program(outputs)

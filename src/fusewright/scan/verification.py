@@ -1,0 +1,226 @@
+"""`verify`: is the compiled model still the same model?"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fusewright.backends import find_backend
+from fusewright.backends.peer import Peer
+from fusewright.backends.protocol import Backend
+from fusewright.engine.compiler import compile
+from fusewright.engine.samples import sample_inputs
+from fusewright.engine.shapes import Shapes
+from fusewright.errors import FusewrightError, InputError, UnsupportedError
+from fusewright.formats.tensors import read_tensors
+from fusewright.passes.pipeline import Pass
+from fusewright.scan.blame import Culprit, Kernels, find_culprit
+from fusewright.scan.compare import Difference
+from fusewright.scan.evidence import default_folder, reduced, write_case
+from fusewright.scan.program import Config, Feed, Program, pass_name
+from fusewright.scan.report import Report
+from fusewright.scan.trial import Judge, Trial, attempt, reference_outputs
+
+
+def verify(
+    model: Any,
+    inputs: Feed | Iterable[Feed] | None = None,
+    *,
+    against: str | os.PathLike[str] | Backend | Feed | Sequence[Feed] = "reference",
+    shapes: Shapes | None = None,
+    threads: int | None = None,
+    precision: str = "fp32",
+    backend: str | Backend = "cpu",
+    passes: Iterable[str | Pass] | None = None,
+    skip: Iterable[str] = (),
+    atol: float = 1e-6,
+    rtol: float = 1e-4,
+    out: str | os.PathLike[str] | None = None,
+) -> Report:
+    """Compile `model` with these options, run it, and find the cause of any difference.
+
+    `inputs` is a dict, or several for several runs of one engine; without it the data is random.
+    `against` is a back end, or saved outputs: a file or a dict, or a list of dicts for several
+    runs. A float may be off by `atol`, plus `rtol` times the largest magnitude in its output. A
+    reduced model that shows a fault is written under `out`.
+    """
+    config = Config(
+        backend=backend,
+        passes=None if passes is None else [passes] if isinstance(passes, str) else list(passes),
+        skip=[skip] if isinstance(skip, str) else list(skip),
+        shapes=shapes,
+        threads=threads,
+        precision=precision,
+        atol=atol,
+        rtol=rtol,
+    )
+    program = Program(model, [])
+    if inputs is None:
+        inputs = sample_inputs(program.graph, shapes)
+    feeds = _dicts(inputs, "inputs")
+    return Verification(program.with_feeds(feeds), config, against, out).report()
+
+
+def _dicts(given: Any, what: str) -> list[Feed]:
+    listed = (
+        list(given) if isinstance(given, Iterable) and not isinstance(given, Mapping) else [given]
+    )
+    if not listed or not all(isinstance(item, Mapping) for item in listed):
+        raise InputError(f"{what} must be a dict from names to arrays, or a list of such dicts.")
+    return listed
+
+
+def _worst(judges: Sequence[Judge], results: Sequence[Feed]) -> list[Difference]:
+    runs = [judge.differences(got) for judge, got in zip(judges, results, strict=True)]
+    return [max(each, key=lambda d: (bool(d.problem), d.error)) for each in zip(*runs, strict=True)]
+
+
+class Verification:
+    """`say` is told what is going on."""
+
+    def __init__(
+        self,
+        program: Program,
+        config: Config,
+        against: Any,
+        out: str | os.PathLike[str] | None,
+        say: Callable[[str], None] = lambda text: None,
+    ) -> None:
+        self.program, self.config, self.say = program, config, say
+        self.out = Path(out or default_folder())
+        self.saved: list[Feed] | None = None
+        self.other: Config | None = None
+        if isinstance(against, os.PathLike) or (isinstance(against, str) and "." in against):
+            against = read_tensors(Path(against))
+        if not isinstance(against, str | Backend):
+            self.saved, self.title = self._checked(_dicts(against, "against")), "the saved outputs"
+        elif against == "reference":
+            self.title = "the reference"
+        else:
+            engine = find_backend(against)
+            as_is = isinstance(engine, Peer)
+            self.other = replace(config, backend=against, passes=None, skip=(), as_is=as_is)
+            self.title = getattr(engine, "title", f"the {engine.name} back end")
+
+    def _checked(self, saved: list[Feed]) -> list[Feed]:
+        names, runs = list(self.program.graph.outputs), len(self.program.feeds)
+        if len(saved) != runs:
+            raise InputError(f"There are inputs for {runs} runs, and outputs for {len(saved)}.")
+        saved = [{names[0]: run[""]} if "" in run and len(names) == 1 else run for run in saved]
+        for run in saved:
+            if not run or not set(run) <= set(names):
+                raise InputError(f"The saved outputs are {list(run)}, and the model's are {names}.")
+        if any(run.keys() != saved[0].keys() for run in saved):
+            raise InputError("The saved outputs must have the same names in every run.")
+        return [{name: np.asarray(run[name]) for name in saved[0]} for run in saved]
+
+    def _judges(self, expected: Sequence[Feed]) -> list[Judge]:
+        pairs = zip(self.program.feeds, expected, strict=True)
+        return [Judge(self.program.graph, feed, wanted, self.config) for feed, wanted in pairs]
+
+    @cached_property
+    def by_reference(self) -> list[Judge]:
+        self.say("Running the reference")
+        return self._judges(reference_outputs(self.program))
+
+    def _by_other(self) -> list[Judge]:
+        if self.other is None:
+            return self._judges(self.saved) if self.saved else self.by_reference
+        self.say(f"Running {self.title}")
+        return self._judges(list(map(Trial(self.program, self.other).open(), self.program.feeds)))
+
+    def report(self) -> Report:
+        trial = Trial(self.program, self.config)
+        self.say("Compiling and running")
+        try:
+            results = list(map(trial.open(), self.program.feeds))
+        except Exception as error:  # Unless the user's input caused it, it is a fault to explain.
+            if self._is_users(trial, error):
+                raise
+            trial.error, text = error, f"{type(error).__name__}: {error}"
+            trial.conclude("error", text)
+            return self._fault(
+                trial, self.by_reference[0], Report("fault", self.title, [], error=text)
+            )
+        judges = self._by_other()
+        report = Report("agrees", self.title, _worst(judges, results))
+        if not any(output.problem for output in report.outputs):
+            return report
+
+        self.say("Running in float64")
+        for judge, got in zip(self.by_reference, results, strict=True):
+            verdict, problem = judge(got)
+            culprit = Kernels(trial, judge).alone() if verdict == "rounding" else None
+            if verdict == "mismatch" or culprit:
+                trial.conclude("mismatch", problem)
+                return self._fault(trial, judge, report, culprit)
+        if all(judge(got)[0] != "mismatch" for judge, got in zip(judges, results, strict=True)):
+            return replace(report, verdict="rounding")
+        report = replace(report, verdict="disagrees")
+        if self.other is None:
+            return report
+        return self._with_evidence(report, Trial(self.program, self.other, verdict="mismatch"))[0]
+
+    def _is_users(self, trial: Trial, error: Exception) -> bool:
+        """Whether the model, the options or the inputs are what is wrong."""
+        if isinstance(error, UnsupportedError | MemoryError) or not trial.context.passes:
+            return isinstance(error, FusewrightError | MemoryError)
+        plain = compile(self.program.graph, backend="reference", shapes=self.config.shapes)
+        try:
+            for feed in self.program.feeds:
+                plain.run(feed)
+        except FusewrightError:
+            return True
+        return False
+
+    def _fault(
+        self, trial: Trial, judge: Judge, report: Report, culprit: Culprit | None = None
+    ) -> Report:
+        self.say("Looking for the first guilty pass or kernel")
+        culprit = culprit or find_culprit(trial, judge)
+        report = replace(report, verdict="fault", culprit=culprit)
+        report, small = self._with_evidence(report, trial)
+        self.say("Looking for passes to skip")
+        return replace(report, skip=self._skip_that_helps(trial, small, culprit))
+
+    def _with_evidence(self, report: Report, trial: Trial) -> tuple[Report, Trial]:
+        """The report with a reduced model and the nodes that it narrows things down to."""
+        self.say("Reducing the model")
+        nodes, small = report.culprit.nodes if report.culprit else (), trial
+        with contextlib.suppress(UnsupportedError):  # The model has no ONNX form.
+            small = reduced(trial, nodes)
+            if small is not trial:
+                kept = dict.fromkeys(n for node in small.program.graph.nodes for n in node.names)
+                nodes = tuple(name for name in nodes if name in kept) or tuple(kept)
+            note = "\n".join(replace(report, nodes=nodes).diagnosis())
+            folder, replay = write_case(small.program, small.config, self.out, note)
+            report = replace(report, folder=folder, replay=replay)
+        return replace(report, nodes=nodes), small
+
+    def _skip_that_helps(
+        self, trial: Trial, small: Trial, culprit: Culprit | None
+    ) -> list[str] | None:
+        """Tried on the reduced model first, as that is quick, and then on the whole."""
+        config = self.config
+        chosen = (
+            find_backend(config.backend).default_passes()
+            if config.passes is None
+            else config.passes
+        )
+        names = [name for name in dict.fromkeys(map(pass_name, chosen)) if name not in config.skip]
+        names.sort(key=lambda name: not culprit or name != culprit.name)
+        checks = [(self.program, config, [judge.expected for judge in self.by_reference])]
+        if small is not trial:
+            checks.insert(0, (small.program, small.config, reference_outputs(small.program)))
+        for more in [*([name] for name in names), *[names] * (len(names) > 1)]:
+            skip = [*config.skip, *more]
+            if not any(attempt(p, replace(c, skip=skip), right).failed for p, c, right in checks):
+                return skip
+        return None
