@@ -1,0 +1,78 @@
+"""Matrix products and convolutions against the reference."""
+
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+from fusewright import scan
+from tests.kernels.support import BACKENDS, both, runs, scan_kernels, widths
+
+
+def with_epilogue(draw, b, y, axis):
+    """A bias, a residual and an activation, or some of them."""
+    if isinstance(y.shape[axis], int) and draw(st.booleans()):
+        y = b.Add(y, b.weights([y.shape[axis], *[1] * (y.rank - 1 - axis)], dtype=y.dtype))
+    if draw(st.booleans()):
+        y = b.Add(y, b.data(y.shape, dtype=y.dtype))
+    return b.Relu(y) if draw(st.booleans()) else y
+
+
+@st.composite
+def matmuls(draw):
+    b, dtype = scan.ProgramBuilder(), draw(st.sampled_from(["float32"] * 3 + ["float64"]))
+    batch = draw(st.sampled_from([[], [2], ["n"], ["n", 3]]))
+    if draw(st.booleans()):
+        depth = draw(widths)
+        right = b.weights(
+            [*draw(st.sampled_from([[], [3]][: len(batch) or 1])), depth, draw(widths)], dtype=dtype
+        )
+    else:
+        depth, columns = draw(widths | st.just("k")), draw(widths | st.just("c"))
+        right = b.data(
+            [*draw(st.sampled_from([batch, batch[1:], [1]])), depth, columns], dtype=dtype
+        )
+    y = b.MatMul(b.data([*batch, "m", depth], dtype=dtype), right)
+    sizes = runs(n=[2, 1, 0, 3], m=[13, 1, 4, 101], k=[5, 0, 3, 70], c=[70, 3, 2, 1])
+    return b.program(with_epilogue(draw, b, y, y.rank - 1), sizes)
+
+
+def test_matmul():
+    scan_kernels(matmuls(), uses="packed_matmul", examples=40)
+
+
+@st.composite
+def convs(draw, op):
+    b, rank = scan.ProgramBuilder(), draw(st.sampled_from([2, 2, 1, 3]))
+
+    def each(low, high):
+        return draw(st.lists(st.integers(low, high), min_size=rank, max_size=rank))
+
+    group, channels = draw(st.sampled_from([1, 1, 2, 3])), draw(st.sampled_from([3, 1, 8, 17]))
+    filters = draw(st.sampled_from([5, 2, 16, 34, 70]))
+    x = b.data(["n", group * channels, *"hwd"[:rank]])
+    shape = [group * filters, channels] if op == "Conv" else [group * channels, filters]
+    bias = [b.weights([group * filters])] * draw(st.integers(0, 1))
+    w = draw(st.sampled_from([b.weights, b.weights, b.data]))([*shape, *each(1, 3)])
+    pads = each(0, 2) + each(0 if op == "Conv" else -1, 2)
+    y = b.op(op, x, w, *bias, group=group, strides=each(1, 3), dilations=each(1, 2), pads=pads)
+    sizes = runs(n=[1, 2, 0], h=[9, 5, 6], w=[6, 14, 5], d=[5, 6, 5])
+    return b.program(with_epilogue(draw, b, y, 1), sizes)
+
+
+def test_conv():
+    scan_kernels(convs("Conv"), uses="packed_conv", examples=32, skip=["winograd"])
+
+
+def test_transposed_conv():
+    scan_kernels(convs("ConvTranspose"), uses="packed_conv", examples=16)
+
+
+@pytest.mark.parametrize("target", BACKENDS)
+@pytest.mark.parametrize("shapes", [((310, 9001), (9001, 70)), ((1, 700, 4, 5), (70, 700, 3, 3))])
+def test_sums_that_span_several_cache_blocks(target, shapes):
+    b = scan.ProgramBuilder()
+    x, w = b.data(shapes[0]), b.weights(shapes[1])
+    window = {"group": 1, "strides": (1, 1), "dilations": (1, 1), "pads": (1, 1, 1, 1)}
+    program = b.program(b.Relu(b.MatMul(x, w) if x.rank == 2 else b.Conv(x, w, **window)))
+    got, expected = both(program.graph, *program.feeds, backend=BACKENDS[target], skip=["winograd"])
+    np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5 * expected.max())

@@ -1,0 +1,55 @@
+"""Pooling and depthwise convolution against the reference."""
+
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+from fusewright import scan
+from tests.kernels.support import both, runs, scan_kernels, widths
+from tests.kernels.test_product import with_epilogue
+
+
+@st.composite
+def windows(draw, op):
+    b, rank = scan.ProgramBuilder(), draw(st.sampled_from([2, 2, 1, 3]))
+
+    def each(values):
+        return [draw(values) for _ in range(rank)]
+
+    channels = draw(widths.filter(lambda n: n > 1))
+    kernel = each(st.sampled_from([3, 1, 2, 5] + [11] * (rank == 1)))
+    pads = [draw(st.integers(0, taps // 2)) for taps in kernel * 2]
+    attrs = {"strides": each(st.integers(1, 3)), "dilations": each(st.integers(1, 2)), "pads": pads}
+    dtype = draw(st.sampled_from(["float32", "uint8", "int8"])) if op == "MaxPool" else "float32"
+    x = b.data(["n", channels, *"hwd"[:rank]], -100, 100, dtype)
+    if op == "Conv":
+        y = with_epilogue(
+            draw, b, b.Conv(x, b.weights([channels, 1, *kernel]), group=channels, **attrs), 1
+        )
+    else:
+        attrs |= {"count_include_pad": draw(st.integers(0, 1))} if op == "AveragePool" else {}
+        y = b.op(op, x, kernel_shape=kernel, ceil_mode=draw(st.integers(0, 1)), **attrs)
+    heights = [21, 22, 40] if rank == 1 else [9, 12, 9]
+    return b.program(y, runs(n=[1, 2, 0], h=heights, w=[30, 9, 9], d=[10, 9, 9]))
+
+
+@pytest.mark.parametrize(
+    ("op", "kernel"),
+    [
+        ("Conv", "depthwise_conv"),
+        ("MaxPool", "max_pool_nhwc"),
+        ("AveragePool", "average_pool_nhwc"),
+    ],
+)
+def test_windows(op, kernel):
+    scan_kernels(windows(op), uses=kernel, examples=16)
+
+
+def test_max_pool_keeps_nan():
+    b = scan.ProgramBuilder()
+    window = {"kernel_shape": [3], "strides": [1], "dilations": [1], "pads": [1, 1], "ceil_mode": 0}
+    program = b.program(b.MaxPool(b.data([1, 5, 20]), **window))
+    program.feeds[0]["x0"][0, 2, 7] = np.nan
+    got, expected = both(program.graph, *program.feeds)
+    assert np.isnan(expected).sum() == 3
+    np.testing.assert_array_equal(got, expected)

@@ -1,0 +1,106 @@
+"""Threads, forks and the floating-point mode."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import fusewright as fw
+from fusewright.runtime import pool
+
+
+def network():
+    b = fw.scan.ProgramBuilder()
+    window = {"group": 1, "strides": (1, 1), "dilations": (1, 1), "pads": (1, 1, 1, 1)}
+    y = b.Relu(b.Conv(b.data(["n", 24, "h", 20]), b.weights([80, 24, 3, 3]), **window))
+    y = b.MatMul(b.Softmax(y), b.weights([20, 70]))
+    return b.finish([y, b.ReduceSum(y, axes=(1, 2))])
+
+
+def feeds(count):
+    rng = np.random.default_rng(0)
+    return [
+        {"x0": rng.standard_normal((1 + i % 3, 24, 5 + i, 20), np.float32)} for i in range(count)
+    ]
+
+
+def as_bytes(engine, feed):
+    return b"".join(array.tobytes() for array in engine.run(feed).values())
+
+
+def test_results_do_not_depend_on_the_number_of_threads():
+    engines = [fw.compile(network(), threads=threads) for threads in (1, 2, 7)]
+    for feed in feeds(12):
+        assert len({as_bytes(engine, feed) for engine in engines}) == 1
+
+
+def test_threads_may_call_one_engine_at_once():
+    engine, inputs = fw.compile(network(), threads=2), feeds(16)
+    expected = [as_bytes(engine, feed) for feed in inputs]
+    with ThreadPoolExecutor(8) as threads:
+        assert list(threads.map(lambda feed: as_bytes(engine, feed), inputs * 10)) == expected * 10
+
+
+FORKING = """
+import os
+import fusewright as fw
+from tests.runtime.test_pool import as_bytes, feeds, network
+
+engine, feed = fw.compile(network(), threads=2), feeds(20)[-1]
+expected = as_bytes(engine, feed)
+if not (child := os.fork()):
+    same = as_bytes(engine, feed) == expected
+    os._exit(0 if same and len(os.listdir("/proc/self/task")) == 2 else 1)
+assert os.waitpid(child, 0)[1] == 0 and as_bytes(engine, feed) == expected
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+def test_a_forked_child_gets_workers_of_its_own(pytestconfig):
+    subprocess.run(
+        [sys.executable, "-c", FORKING], check=True, cwd=pytestconfig.rootpath, timeout=300
+    )
+
+
+def test_denormals_are_flushed_only_during_a_run():
+    b, tiny = fw.extend.Builder(), np.full(3, 1e-40, np.float32)
+    engine = fw.compile(b.finish(b.Mul(b.input("x", "float32", [3]), 3)))
+    assert not engine.run({"x": tiny})["y"].any()
+    assert (tiny * 3).all()
+
+
+@pytest.mark.parametrize(
+    ("files", "quotas"),
+    [
+        ({}, []),
+        ({"sys/fs/cgroup/cpu.max": "max 100000"}, []),
+        ({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/cpu.max": "250000 100000"}, [3]),
+        (
+            {
+                "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "50",
+                "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100",
+            },
+            [1],
+        ),
+        (
+            {
+                "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1",
+                "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100",
+            },
+            [],
+        ),
+    ],
+)
+def test_cgroup_quotas(tmp_path, files, quotas):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert pool._cgroup_quotas(tmp_path) == quotas
+
+
+def test_the_default_respects_the_affinity_mask(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {3}, raising=False)
+    assert pool.default_threads() == 1
