@@ -9,7 +9,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from fusewright.backends.peer import Extents, Peer, Session, import_engine
+from fusewright.backends.imports import import_engine
+from fusewright.backends.peer import Extents, Peer, Session
 from fusewright.errors import InputError, UnsupportedError
 
 Provider: TypeAlias = tuple[str, dict[str, Any]]

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.backends.peer import Extents, Peer, Session, import_engine
+from fusewright.backends.imports import import_engine
+from fusewright.backends.peer import Extents, Peer, Session
 from fusewright.errors import UnsupportedError
 from fusewright.ir.graph import Node
 
@@ -98,18 +99,12 @@ def _session(compiled: Any) -> Session:
         except IndexError:
             request = compiled.create_infer_request()
         arrays = [inputs[next(name for name in names if name in inputs)] for names in ports]
-        request.infer([_shareable(x) for x in arrays], share_inputs=True, share_outputs=True)
-        outputs = [_copied(tensor) for tensor in request.output_tensors]
+        outputs = request.infer([_shareable(x) for x in arrays], share_inputs=True).to_tuple()
         idle.append(request)
-        return outputs
+        return [y.astype(object) if y.dtype.kind == "U" else y for y in outputs]
 
     return run
 
 
 def _shareable(array: Any) -> Any:
     return array.astype(str) if array.dtype == object else np.require(array, None, ["C", "A", "W"])
-
-
-def _copied(tensor: Any) -> Any:
-    is_text = tensor.element_type == runtime().Type.string
-    return tensor.str_data.astype(object) if is_text else tensor.data.copy()

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import re
-import sys
 import tempfile
-import threading
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -35,7 +32,6 @@ Extents: TypeAlias = Mapping[str, Sequence[tuple[int, int, int | None]]]
 
 _VERDICTS: dict[Hashable, str | None] = {}
 _VERDICTS_KEPT = 4096
-_IMPORTING = threading.RLock()
 
 
 class Peer(Delegate):
@@ -139,30 +135,6 @@ def exported(graph: Graph) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="fusewright-", ignore_cleanup_errors=True) as folder:
         formats.save(graph, Path(folder, "model.onnx"))
         yield Path(folder, "model.onnx")
-
-
-def import_engine(name: str, hidden: Iterable[str] = ()) -> Any:
-    """The real package, even if a stand-in has its name, imported without the `hidden` ones."""
-    with _IMPORTING:
-        stand_ins = {
-            alias: sys.modules.pop(alias)
-            for alias, module in list(sys.modules.items())
-            if alias.partition(".")[0] == name
-            and getattr(module, "__name__", "").startswith("fusewright.")
-        }
-        blocked = [other for other in hidden if other not in sys.modules]
-        sys.modules.update(dict.fromkeys(blocked))  # type: ignore[arg-type]
-        try:
-            return importlib.import_module(name)
-        except ImportError as error:
-            raise UnsupportedError(
-                f"This needs the package {name} ({error}). "
-                f"Install it with: pip install 'fusewright[{name}]'"
-            ) from None
-        finally:
-            for other in blocked:
-                del sys.modules[other]
-            sys.modules.update(stand_ins)
 
 
 def _kind(node: Node) -> Hashable:

@@ -1,0 +1,173 @@
+"""`InferenceSession`."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fusewright.compat.onnxruntime import errors
+from fusewright.compat.onnxruntime.interface import ModelMetadata, NodeArg
+from fusewright.compat.onnxruntime.options import GraphOptimizationLevel, RunOptions, SessionOptions
+from fusewright.compat.onnxruntime.values import IOBinding, OrtValue
+from fusewright.engine.compiler import compile, optimize
+from fusewright.errors import FusewrightError, ModelError
+from fusewright.formats import onnx_file, onnx_reader, save
+from fusewright.ir import dims
+from fusewright.ir.rebuild import rebuild
+
+PROVIDER = "CPUExecutionProvider"
+
+Names = Sequence[str] | None
+
+
+class InferenceSession:
+    """The model is compiled here, once for all of its shapes. Threads may share a session."""
+
+    def __init__(
+        self,
+        path_or_bytes: str | bytes | os.PathLike[str],
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        **_: Any,
+    ) -> None:
+        self._options = options = sess_options or SessionOptions()
+        self.set_providers(providers)
+        if options.enable_profiling:
+            warnings.warn("No profile is written. Use `fusewright bench --profile`.", stacklevel=2)
+        stored = _read(path_or_bytes)
+        self._model_path = stored.path and str(stored.path)
+        plain = options.graph_optimization_level == GraphOptimizationLevel.ORT_DISABLE_ALL
+        passes = () if plain else None
+        try:
+            graph = onnx_reader.read_model(stored)
+            axes = dims.symbols_of(size for value in graph.inputs for size in value.shape)
+            if fixed := {
+                a: options._fixed_axes[a.name] for a in axes if a.name in options._fixed_axes
+            }:
+                graph = rebuild(graph, sizes=fixed)
+            if options.optimized_model_filepath:
+                save(optimize(graph, passes=passes), options.optimized_model_filepath)
+            threads = max(options.intra_op_num_threads, 0) or None
+            self._engine = compile(graph, threads=threads, passes=passes)
+        except FusewrightError as error:
+            raise errors.translated(error) from error
+        declared, inputs = stored.model.graph, {value.name: value for value in graph.inputs}
+        self._inputs = [NodeArg.of(i, inputs[i.name]) for i in declared.input if i.name in inputs]
+        self._outputs = [NodeArg.of(info, graph.outputs[info.name]) for info in declared.output]
+        self._metadata = ModelMetadata.of(stored.model)
+
+    def run(
+        self,
+        output_names: Names,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[Any]:
+        if run_options and run_options.terminate:
+            raise errors.Fail("The run was not started, because RunOptions.terminate is set.")
+        feed = {k: x.numpy() if isinstance(x, OrtValue) else x for k, x in input_feed.items()}
+        try:
+            outputs = self._engine.run(feed)
+        except FusewrightError as error:
+            raise errors.translated(error) from error
+        try:
+            return [outputs[name] for name in output_names or [arg.name for arg in self._outputs]]
+        except KeyError as missing:
+            raise errors.InvalidArgument(
+                f"The model has no output {missing}. Its outputs are {list(outputs)}."
+            ) from None
+
+    def run_with_ort_values(
+        self,
+        output_names: Names,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        return list(map(OrtValue, self.run(output_names, input_dict_ort_values, run_options)))
+
+    def run_async(
+        self,
+        output_names: Names,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """`callback` gets the outputs, `user_data`, and an error's text, on another thread."""
+
+        def work() -> None:
+            try:
+                outputs, problem = self.run(output_names, input_feed, run_options), ""
+            except FusewrightError as error:
+                outputs, problem = [], str(error)
+            callback(outputs, user_data, problem)
+
+        threading.Thread(target=work).start()
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
+        if not iobinding._buffers:
+            raise errors.InvalidArgument("No output is bound. Call bind_output first.")
+        iobinding._deliver(self.run(list(iobinding._buffers), iobinding._inputs, run_options))
+
+    def get_inputs(self) -> list[NodeArg]:
+        return list(self._inputs)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(self._outputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """None: weights are compiled in."""
+        return []
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._metadata
+
+    def get_session_options(self) -> SessionOptions:
+        return self._options
+
+    def get_providers(self) -> list[str]:
+        return [PROVIDER]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {PROVIDER: {}}
+
+    def set_providers(
+        self,
+        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        """As in ONNX Runtime, a provider that is not there is a warning, and the CPU takes over."""
+        listed = [providers] if isinstance(providers, str) else providers or ()
+        for name in (entry if isinstance(entry, str) else entry[0] for entry in listed):
+            if name != PROVIDER:
+                warnings.warn(f"{name} is not available. The model runs on the CPU.", stacklevel=2)
+
+    def end_profiling(self) -> str:
+        """The name of the profile, which is empty when there is none."""
+        return ""
+
+    def disable_fallback(self) -> None:
+        """There is one provider, so there is nothing to fall back to."""
+
+    enable_fallback = disable_fallback
+
+
+def _read(source: object) -> onnx_file.Stored:
+    try:
+        if isinstance(source, bytes):
+            return onnx_file.Stored(onnx_file.parse(source, "The model's data"))
+        if isinstance(source, str | os.PathLike):
+            return onnx_file.read(Path(source))
+    except ModelError as error:
+        absent = isinstance(source, str | os.PathLike) and not os.path.exists(source)
+        raise (errors.NoSuchFile if absent else errors.InvalidProtobuf)(str(error)) from error
+    raise TypeError(f"A session takes a path or bytes, not a {type(source).__name__}.")
