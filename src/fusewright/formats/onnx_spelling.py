@@ -268,7 +268,7 @@ def _pool(op_type: str, b: Builder, t: Type, x: Value, **attrs: Any) -> Value:
     axes, pads = window_axes(x.shape[2:], **attrs), attrs["pads"]
     overhang = [a.source(a.outputs - 1, a.taps - 1) + 1 - a.size - a.after for a in axes]
     small = all(n in range(k) for n, k in zip(pads, attrs["kernel_shape"] * 2, strict=True))
-    drops = any(a.after + a.stride > a.span for a in axes)
+    drops = not all(dims.proves_at_most(a.after + a.stride, a.span) for a in axes)
     if small and not (attrs.get("ceil_mode") and (drops or attrs.get("count_include_pad"))):
         return _onnx(b, op_type, t, x, **attrs)
     none, counted = [0] * len(axes), attrs.pop("count_include_pad", 0)

@@ -42,7 +42,7 @@ def _scatter_nd(
         raise NoCoreForm("the mean reduction")
     if not dims.is_static(indices.shape[-1:]):
         raise NeedsData
-    return b.ScatterND(x, indices, updates, reduction=reduction)
+    return b.ScatterND(x, compose.cast(b, indices, np.int64), updates, reduction=reduction)
 
 
 @converts("ScatterElements", "Scatter")

@@ -1,0 +1,29 @@
+"""ONNX's own node tests, those whose inputs and outputs are tensors of ordinary numbers."""
+
+import functools
+import warnings
+
+import numpy as np
+import onnx
+from onnx.backend.test.loader import load_model_tests
+
+_ORDINARY = "BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64 FLOAT16 FLOAT DOUBLE"
+ORDINARY = {onnx.TensorProto.DataType.Value(name) for name in _ORDINARY.split()}
+
+
+@functools.cache
+def all_cases():
+    with warnings.catch_warnings(action="ignore"):
+        return sorted(load_model_tests(kind="node"), key=lambda case: case.name)
+
+
+def is_ordinary(case):
+    ends = [*case.model.graph.input, *case.model.graph.output]
+    return all(info.type.tensor_type.elem_type in ORDINARY for info in ends)
+
+
+def arrays(items):
+    tensor = onnx.TensorProto
+    return [
+        onnx.numpy_helper.to_array(x) if isinstance(x, tensor) else np.asarray(x) for x in items
+    ]

@@ -1,0 +1,102 @@
+"""The com.microsoft ops against ONNX Runtime, which defines them."""
+
+import numpy as np
+import pytest
+
+import fusewright as fw
+from tests.formats.models import Fixed, check, floats, single
+
+rng = np.random.default_rng(0)
+
+
+def x(*shape):
+    return floats(rng, *shape)
+
+
+def w(*shape):
+    return Fixed(floats(rng, *shape) / 2)
+
+
+def i32(data):
+    return np.array(data, np.int32)
+
+
+def packed(*shape):
+    return Fixed(rng.integers(0, 256, shape), np.uint8)
+
+
+TOKENS, MASK = x(2, 3, 16), i32([[1, 1, 1], [1, 1, 0]])
+LINEAR, HEADS = [TOKENS, w(16, 48), w(48)], {"num_heads": 2}
+GROUPED = {"num_heads": 4, "kv_num_heads": 2, "outputs": 3}
+PROMPT = [x(2, 3, 64), x(2, 3, 32), x(2, 3, 32), None, None, i32([2, 2]), i32(3)]
+STEP = [x(2, 1, 64), x(2, 1, 32), x(2, 1, 32), x(2, 2, 4, 16), x(2, 2, 4, 16), i32([4, 2]), i32(5)]
+TABLES = [w(8, 8), w(8, 8)]
+CASES = [
+    ("Gelu", [TOKENS], {}),
+    ("BiasGelu", [TOKENS, w(16)], {}),
+    ("FastGelu", [TOKENS, w(16)], {}),
+    ("QuickGelu", [TOKENS], {"alpha": 1.5}),
+    ("FusedMatMul", [TOKENS, x(2, 5, 16)], {"transB": 1, "alpha": 0.5}),
+    ("FusedMatMul", [TOKENS, x(3, 2, 5)], {"transA": 1, "transBatchA": 1}),
+    ("FusedGemm", [x(3, 4), w(4, 5), w(5)], {"activation": "LeakyRelu", "activation_alpha": 0.2}),
+    (
+        "FusedConv",
+        [x(1, 2, 5, 5), w(3, 2, 3, 3), w(3), x(1, 3, 3, 3)],
+        {"activation": "Clip", "activation_params": [0.0, 1.0]},
+    ),
+    (
+        "SkipLayerNormalization",
+        [TOKENS, x(2, 3, 16), w(16), w(16), w(16)],
+        {"outputs": ["y", "", "", "sum"]},
+    ),
+    ("SkipSimplifiedLayerNormalization", [TOKENS, x(2, 3, 16), w(16), w(16)], {"epsilon": 1e-5}),
+    ("SimplifiedLayerNormalization", [TOKENS, w(16)], {"domain": ""}),
+    (
+        "EmbedLayerNormalization",
+        [i32([[1, 4, 2], [0, 3, 3]]), MASK, w(5, 8), w(6, 8), w(2, 8), w(8), w(8), MASK],
+        {"outputs": 3},
+    ),
+    ("Attention", [*LINEAR, MASK], HEADS),
+    ("Attention", [*LINEAR, i32([3, 2])], HEADS | {"unidirectional": 1, "scale": 0.1}),
+    ("Attention", [*LINEAR, None, None, x(1, 2, 3, 3)], HEADS | {"qkv_hidden_sizes": [8, 8, 32]}),
+    ("Attention", [*LINEAR, None, x(2, 2, 2, 4, 8)], HEADS | {"outputs": 2, "unidirectional": 1}),
+    ("MultiHeadAttention", [TOKENS, x(2, 3, 16), x(2, 3, 8), w(40), MASK], HEADS),
+    ("MultiHeadAttention", [TOKENS, x(2, 2, 5, 8), x(2, 2, 5, 8)], HEADS),
+    (
+        "MultiHeadAttention",
+        [TOKENS, x(2, 3, 16), x(2, 3, 16), None, None, None, x(2, 2, 4, 8), x(2, 2, 4, 8)],
+        HEADS | {"outputs": 3, "unidirectional": 1},
+    ),
+    ("RotaryEmbedding", [x(2, 3, 32), np.array([2]), *TABLES], {}),
+    ("RotaryEmbedding", [x(2, 2, 3, 16), MASK.astype(np.int64), *TABLES], {"interleaved": 1}),
+    (
+        "RotaryEmbedding",
+        [x(2, 3, 64), np.array([0]), *TABLES],
+        HEADS | {"rotary_embedding_dim": 16},
+    ),
+    ("GroupQueryAttention", PROMPT, GROUPED),
+    ("GroupQueryAttention", PROMPT, GROUPED | {"local_window_size": 2, "softcap": 2.0}),
+    ("GroupQueryAttention", [x(2, 3, 128), None, None, *PROMPT[3:]], GROUPED),
+    ("GroupQueryAttention", [*STEP, *TABLES], GROUPED | {"do_rotary": 1}),
+    ("GroupQueryAttention", [*STEP, None, None, None, x(2, 1, 1, 5), w(4)], GROUPED),
+    ("MatMulNBits", [x(2, 40), packed(5, 3, 8), w(15)], {"K": 40, "N": 5, "block_size": 16}),
+    (
+        "MatMulNBits",
+        [x(2, 48), packed(5, 3, 8), w(5, 3), packed(5, 2), None, w(5)],
+        {"K": 48, "N": 5, "block_size": 16},
+    ),
+    ("DynamicQuantizeMatMul", [TOKENS, packed(16, 4), Fixed(0.01, np.float32), packed()], {}),
+]
+
+
+@pytest.mark.parametrize(("op", "operands", "attrs"), CASES, ids=[case[0] for case in CASES])
+def test_agrees_with_onnxruntime(op, operands, attrs):
+    attrs = {"domain": "com.microsoft", "dynamic": (0,)} | attrs
+    graph = check(*single(op, operands, **attrs), compiled=True)
+    assert not {"onnx_reference", "onnx_deferred"} & set(graph.op_types())
+
+
+def test_an_option_without_support_is_named():
+    model, _ = single("Attention", LINEAR, domain="com.microsoft", do_rotary=1, **HEADS)
+    with pytest.raises(fw.FusewrightError, match=r"Attention node .* no support for do_rotary"):
+        fw.load(model)

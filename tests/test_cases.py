@@ -1,0 +1,29 @@
+"""Models of kinds that other engines once got wrong, from a folder beside the checkout."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fusewright as fw
+from fusewright import formats
+from tests.formats.models import assert_same
+
+FOLDER = Path(__file__).parents[2] / "shared" / "cases"
+ABSENT = pytest.param("", marks=pytest.mark.skip(reason="../shared/cases is absent"))
+CASES = sorted(path.parent.name for path in FOLDER.glob("*/model.onnx")) or [ABSENT]
+WAYS = {
+    "reference": lambda model: fw.compile(model, backend="reference", passes=[]),
+    "cpu": fw.compile,
+    "saved": lambda model: fw.compile(formats.to_onnx(fw.optimize(model)), backend="reference"),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("case", CASES)
+def test_case(case, way):
+    with np.load(FOLDER / case / "inputs.npz") as feed:
+        outputs = WAYS[way](FOLDER / case / "model.onnx").run(dict(feed))
+    with np.load(FOLDER / case / "outputs.npz") as expected:
+        assert set(outputs) == set(expected)
+        assert_same(outputs.values(), [expected[name] for name in outputs])
