@@ -15,6 +15,7 @@ import typer
 from fusewright.cli.bench import bench
 from fusewright.cli.inspect import inspect
 from fusewright.cli.optimize import optimize
+from fusewright.cli.quantize import quantize
 from fusewright.cli.run import run
 from fusewright.cli.scan import scan
 from fusewright.cli.terminal import say
@@ -26,6 +27,7 @@ COMMANDS: tuple[Callable[..., None], ...] = (
     run,
     bench,
     optimize,
+    quantize,
     verify,
     scan,
 )

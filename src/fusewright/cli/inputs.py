@@ -53,7 +53,7 @@ def read_inputs(graph: Graph, texts: Iterable[str] | None) -> Tensors:
     if len(unnamed) > len(free):
         raise InputError(f"--input gives too many tensors. The inputs are {list(values)}.")
     named |= zip(free, unnamed, strict=False)
-    return {name: _converted(values[name], array) for name, array in named.items()}
+    return {name: converted(values[name], array) for name, array in named.items()}
 
 
 def _read(text: str, inputs: Iterable[str]) -> tuple[str, Tensors]:
@@ -70,15 +70,15 @@ def _read(text: str, inputs: Iterable[str]) -> tuple[str, Tensors]:
         raise InputError(f"--input {text!r} is neither a file nor a JSON tensor: {error}") from None
 
 
-def _converted(value: Value, array: Array) -> Array:
+def converted(value: Value, array: Array) -> Array:
     """`array` in the input's dtype, where nothing but precision is at stake."""
     if array.dtype.kind not in "biuf" or value.dtype == object:
         return array
     with np.errstate(all="ignore"):
-        converted = array.astype(value.dtype, copy=False)
-    if value.dtype.kind in "biu" and not np.array_equal(converted, array):
+        result = array.astype(value.dtype, copy=False)
+    if value.dtype.kind in "biu" and not np.array_equal(result, array):
         raise InputError(
             f"Input {value.name!r}: expected {value.dtype}, got {array.dtype} values that it "
             "cannot hold."
         )
-    return converted
+    return result

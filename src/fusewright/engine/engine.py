@@ -58,6 +58,8 @@ class Engine:
             raise _blame(self.graph, arrays, error) from None
 
     def _admit(self, inputs: Mapping[str, Any]) -> list[Any]:
+        if self.graph.defaults and isinstance(inputs, Mapping):
+            inputs = {**self.graph.defaults, **inputs}
         if (
             not (type(inputs) is dict or isinstance(inputs, Mapping))
             or inputs.keys() != self._names

@@ -26,3 +26,10 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+def require_writable(path: Path) -> None:
+    """Fail now, and not after long work, if `replacing` could not write `path`."""
+    target = Path(os.path.realpath(path))
+    if target.is_dir() or not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
+        raise InputError(f"Cannot write {str(path)!r}. Name a file in a folder that is writable.")

@@ -19,11 +19,14 @@ Tensors: TypeAlias = dict[str, Array]
 """By name. A file that holds one tensor and no name gives it the name ""."""
 
 
-def read_tensors(path: Path) -> Tensors:
+def read_tensors(path: Path, *, mapped: bool = False) -> Tensors:
+    """With `mapped`, a .npy file stays on disk until its elements are used."""
     reader = _READERS.get(path.suffix.lower())
     if reader is None:
         raise InputError(f"Cannot read tensors from {str(path)!r}. Use {', '.join(_READERS)}.")
     try:
+        if mapped and path.suffix.lower() == ".npy":
+            return {"": np.asarray(np.lib.format.open_memmap(path, "r"))}
         return reader(path)
     except OSError as error:
         raise InputError(f"Cannot read {str(path)!r}: {error.strerror or error}.") from None

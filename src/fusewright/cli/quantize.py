@@ -1,0 +1,159 @@
+"""`fusewright quantize`."""
+
+from __future__ import annotations
+
+import re
+import runpy
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+from typer import Exit, Option
+
+from fusewright import formats
+from fusewright.cli import datasets, options, terminal
+from fusewright.errors import InputError
+from fusewright.formats.atomic import require_writable
+from fusewright.formats.images import ImageReader
+from fusewright.ir.graph import Graph
+from fusewright.quant.quantizer import quantize_with_report
+from fusewright.quant.ranges import DEFAULT_METHOD, METHODS
+from fusewright.quant.search import BudgetError, Metric
+
+T = TypeVar("T")
+
+
+def quantize(
+    model: options.Model,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="FILE", help="Write the result as standard ONNX."),
+    ] = None,
+    data: Annotated[
+        list[Path] | None,
+        Option(
+            "--data",
+            "-d",
+            metavar="PATH",
+            help="Calibration data: a .npy or .npz file, an image, or a folder of either kind. "
+            "May be repeated. Without data, only matrix products are quantized.",
+        ),
+    ] = None,
+    resize: Annotated[
+        str | None,
+        Option(metavar="HxW", help="The size of images, where the model does not fix it."),
+    ] = None,
+    mean: Annotated[
+        str | None, Option(metavar="R,G,B", help="Subtracted from pixels that run from 0 to 1.")
+    ] = None,
+    std: Annotated[
+        str | None, Option(metavar="R,G,B", help="What the pixels are then divided by.")
+    ] = None,
+    calibration: Annotated[
+        str, Option(metavar="METHOD", help=f"One of {', '.join(METHODS)}.")
+    ] = DEFAULT_METHOD,
+    max_drop: Annotated[
+        float | None,
+        Option(
+            metavar="AMOUNT",
+            help="Return layers to float until the metric falls by no more than this on a "
+            "quarter of the data that is held out. Exits with 1 if that cannot be done.",
+        ),
+    ] = None,
+    metric: Annotated[
+        str | None,
+        Option(
+            metavar="FILE.py:NAME",
+            help="A function of (float32 outputs, quantized outputs); higher is better. "
+            "By default, agreement in the worst output channel.",
+        ),
+    ] = None,
+    threads: options.Threads = None,
+    json: options.Json = False,
+) -> None:
+    """Make an int8 model, and say what was chosen for each layer.
+
+    \b
+    Examples:
+      fusewright quantize encoder.onnx -o int8.onnx
+      fusewright quantize resnet.onnx -o int8.onnx --data photos --max-drop 0.01 \\
+          --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225
+    """
+    if output:
+        require_writable(output)
+    files, scorer = datasets.list_files(data or ()), _load_metric(metric) if metric else None
+    try:
+        with terminal.progress(f"Loading {model}") as step:
+
+            def counting(items: Sequence[T], task: str) -> Iterator[T]:
+                for number, item in enumerate(items, 1):
+                    step(f"{task}: {number} of {len(items)}")
+                    yield item
+
+            graph = formats.load(model)
+            reader = _image_reader(graph, files, resize, mean, std)
+            samples = datasets.read_samples(graph, counting(files, "Reading files"), reader)
+            result, report = quantize_with_report(
+                graph, samples if data else None, max_drop, scorer, calibration, threads, counting
+            )
+            if output:
+                step(f"Writing {output}")
+                formats.save(result, output)
+    except BudgetError as error:
+        if json:
+            terminal.print_json({"ok": False, "problem": str(error), "file": None})
+        else:
+            terminal.say(f"{error} Nothing was written.", "red")
+        raise Exit(1) from None
+
+    before, after = _weight_bytes(graph), _weight_bytes(result)
+    if json:
+        sizes = {"weight_bytes_before": before, "weight_bytes_after": after}
+        terminal.print_json({"ok": True, **asdict(report), **sizes, "file": output})
+        return
+    terminal.say(str(report))
+    written = f"Wrote {output}." if output else "Nothing was written. Name a file with -o."
+    terminal.say(f"Weights: {terminal.show_bytes(before)}, now {terminal.show_bytes(after)}.")
+    terminal.say(written)
+
+
+def _weight_bytes(graph: Graph) -> int:
+    return sum(value.data.nbytes for value in graph.constants if value.data is not None)
+
+
+def _image_reader(
+    graph: Graph, files: Sequence[Path], resize: str | None, mean: str | None, std: str | None
+) -> ImageReader | None:
+    if not any(map(datasets.is_image, files)):
+        if resize or mean or std:
+            raise InputError("--resize, --mean and --std are for images, and --data names none.")
+        return None
+    inputs = datasets.required_inputs(graph)
+    if len(inputs) != 1:
+        raise InputError(f"Images can fill one input, but the model has {inputs}. Give .npz files.")
+    sides = re.fullmatch(r"([0-9]{1,5})(?:[x,]([0-9]{1,5}))?", resize or "")
+    if resize and not sides:
+        raise InputError(f"--resize {resize!r}: write a height and a width, like 224x224.")
+    size = (int(sides[1]), int(sides[2] or sides[1])) if sides else None
+    return ImageReader(inputs[0], size, _numbers("--mean", mean, 0), _numbers("--std", std, 1))
+
+
+def _numbers(option: str, text: str | None, default: float) -> list[float]:
+    try:
+        return [default] if text is None else [float(word) for word in options.names([text])]
+    except ValueError:
+        raise InputError(f"{option} {text!r}: write numbers, like 0.5 or 0.5,0.4,0.3.") from None
+
+
+def _load_metric(text: str) -> Metric:
+    file, _, name = text.rpartition(":")
+    if not Path(file).is_file():
+        raise InputError(f"--metric {text!r} names no file. Write it like metrics.py:accuracy.")
+    try:
+        function: Metric | None = runpy.run_path(file).get(name)
+    except Exception as error:  # It is the user's code.
+        raise InputError(f"--metric: running {file!r} failed with {error!r}.") from None
+    if not callable(function):
+        raise InputError(f"--metric: {file!r} defines no function {name!r}.")
+    return function

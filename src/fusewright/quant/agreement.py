@@ -1,0 +1,101 @@
+"""The default metric: how far outputs are from those of float32, in the channel where it is worst.
+
+A channel's disagreement is its mean squared error over twice its variance in float32. For noise,
+that is about one less the correlation of the two. A channel that has collapsed to a constant
+scores 0.5 or more, however small its numbers are beside the others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fusewright.ir.graph import Graph, Value
+from fusewright.ir.op import Array
+from fusewright.quant.samples import Sample
+
+Channels: TypeAlias = tuple[str, int | None]
+"""An output, and the axis that tells its channels apart. None takes it as one channel."""
+
+STEADIEST = 1e-4
+"""A channel's variance counts as at least this share of its mean square."""
+
+
+class Agreement:
+    def __init__(self, graph: Graph, references: Iterable[Sample]) -> None:
+        """`references` are float32 outputs, from which the variances are learned."""
+        self._channels = [(n, axis) for n, y in graph.outputs.items() for axis in _channel_axes(y)]
+        moments: dict[Channels, Any] = dict.fromkeys(self._channels, 0)
+        for outputs in references:
+            for name, axis in self._channels:
+                if _is_continuous(outputs[name]):
+                    y = np.nan_to_num(_rows(outputs[name], axis), posinf=0, neginf=0)
+                    moments[name, axis] += np.array([np.ones_like(y), y, y * y]).sum(1)
+        self._variances = {key: _variance(*sums) for key, sums in moments.items() if np.ndim(sums)}
+
+    def drop(self, pairs: Iterable[tuple[Sample, Sample]]) -> tuple[float, str]:
+        """From 0 to 1 over pairs of float32 and other outputs, and where it is that bad."""
+        totals: dict[Channels, Any] = dict.fromkeys(self._channels, 0)
+        counts = dict.fromkeys(self._channels, 0)
+        for expected, actual in pairs:
+            for key, errors in self._errors(expected, actual):
+                totals[key] = totals[key] + errors.sum(0)
+                counts[key] += len(errors)
+        drops = {key: np.ravel(totals[key] / max(counts[key], 1)) for key in self._channels}
+        (name, axis), worst = max(drops.items(), key=lambda item: item[1].max())
+        where = "" if axis is None else f", position {worst.argmax()} of axis {axis}"
+        return min(float(worst.max()), 1), f"output {name!r}{where}"
+
+    def _errors(self, expected: Sample, actual: Sample) -> Iterator[tuple[Channels, Array]]:
+        """As [row, channel]. Anything but floats either matches or does not."""
+        for key in self._channels:
+            name, axis = key
+            want, got = expected[name], actual[name]
+            if not isinstance(want, np.ndarray) or want.shape != np.shape(got):
+                yield key, np.full((max(np.size(want), 1), 1), not _same(want, got), float)
+            elif key not in self._variances:
+                yield key, _rows(want != got, axis)
+            else:
+                want, got = _rows(want, axis), _rows(got, axis)
+                with np.errstate(all="ignore"):
+                    errors = (want - got) ** 2 / (2 * self._variances[key])
+                same = (want == got) | (np.isnan(want) & np.isnan(got))
+                yield key, np.where(same, 0, np.where(np.isnan(errors), np.inf, errors))
+
+
+def _channel_axes(y: Value) -> list[int | None]:
+    """Models put channels second or last. Those of a Softmax are parts of one quantity."""
+    if y.node and y.node.op.name == "Softmax":
+        return [None]
+    axes = sorted({1, y.rank - 1}) if y.rank > 1 else [0] * y.rank
+    return [axis for axis in axes if isinstance(y.shape[axis], int) and y.shape[axis]] or [None]
+
+
+def _is_continuous(y: Any) -> bool:
+    return isinstance(y, np.ndarray) and y.dtype.kind == "f"
+
+
+def _rows(y: Array, axis: int | None) -> Array:
+    matrix = (
+        y.reshape(-1, 1) if axis is None else np.moveaxis(y, axis, -1).reshape(-1, y.shape[axis])
+    )
+    return matrix.astype(np.float64)
+
+
+def _variance(count: Array, total: Array, squares: Array) -> Array:
+    mean, power = total / np.maximum(count, 1), squares / np.maximum(count, 1)
+    return np.asarray(np.maximum(power - mean**2, STEADIEST * power))
+
+
+def _same(want: Any, got: Any) -> bool:
+    """For sequences, maps and tensors of different shapes. Floats may differ by a hundredth."""
+    if isinstance(want, Mapping):
+        return want.keys() == got.keys() and all(_same(want[key], got[key]) for key in want)
+    if isinstance(want, list):
+        return len(want) == len(got) and all(map(_same, want, got))
+    want, got = np.asarray(want), np.asarray(got)
+    if want.shape != got.shape or not _is_continuous(want):
+        return np.array_equal(want, got)
+    return np.allclose(got, want, 0, 0.01 * np.abs(want).max(initial=0), equal_nan=True)

@@ -1,0 +1,57 @@
+"""QuantizeLinear and DequantizeLinear nodes with constant steps: making them, and reading them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fusewright.formats import load
+from fusewright.ir.builder import Builder
+from fusewright.ir.graph import Value
+from fusewright.ir.op import Array
+from fusewright.ir.rebuild import inline
+from fusewright.ops.fused import is_group
+
+LEVELS = 127
+"""The largest magnitude that symmetric int8 quantization produces."""
+SMALLEST_STEP = 2.0**-60
+"""The product of two steps is then still a normal float32."""
+
+
+def step_for(peak: ArrayLike) -> Array:
+    """The step that makes `peak` the last level of int8."""
+    return np.asarray(np.maximum(np.divide(peak, LEVELS), SMALLEST_STEP), np.float32)
+
+
+def parameters(
+    b: Builder, name: str, step: ArrayLike, zero: np.integer[Any], trailing: int = 0
+) -> tuple[Value, Value]:
+    """The scale and zero point of tensor `name`. `trailing` axes follow that of its channels."""
+    steps = np.asarray(step, np.float32)
+    steps = steps.reshape(() if steps.size == 1 else (-1, *[1] * trailing))
+    scale = b.constant(steps, name=f"{name}@scale")
+    return scale, b.constant(np.full(steps.shape, zero), name=f"{name}@zero_point")
+
+
+def pair(b: Builder, x: Value, scale: Value, zero: Value) -> Value:
+    return b.DequantizeLinear(b.QuantizeLinear(x, scale, zero), scale, zero)
+
+
+def scales(graph: Any) -> dict[str, Any]:
+    """The step of each quantized tensor, by name: a float, or an array with one for each channel.
+
+    Steps that are computed at run time are left out.
+    """
+    found: dict[str, Any] = {}
+    for node in inline(load(graph), is_group).nodes:
+        if node.op.name in ("QuantizeLinear", "DequantizeLinear"):
+            x, scale, _ = node.inputs
+            is_source = node.op.name == "QuantizeLinear" or x.node is None
+            if is_source and scale.data is not None:
+                ours = scale.name.endswith("@scale")
+                name = scale.name.removesuffix("@scale") if ours else x.name or scale.name
+                steps = np.array(scale.data).squeeze()
+                found[name] = steps if steps.ndim else steps.item()
+    return found

@@ -1,0 +1,140 @@
+"""`quantize`: from a float model and some data to an int8 model."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from fusewright.engine.compiler import thread_count
+from fusewright.errors import InputError
+from fusewright.ir.graph import Graph, Node, Value
+from fusewright.passes import CLEAN_UP
+from fusewright.quant.calibration import Encoding, calibrate
+from fusewright.quant.conversion import Plan, Quantized
+from fusewright.quant.layers import (
+    PRODUCTS,
+    QUANTIZED,
+    Layer,
+    find_layers,
+    layer_name,
+    obstacle,
+    prepare,
+)
+from fusewright.quant.ranges import DEFAULT_METHOD, METHODS
+from fusewright.quant.report import Budget, Choice, Report
+from fusewright.quant.samples import Progress, Sample, Spool, checked, silently
+from fusewright.quant.search import Metric, hold_budget, require_metric, split
+from fusewright.quant.weights import round_weights
+
+FEW_CHANNELS = 8
+"""With fewer input channels, a layer cannot fill the integer dot-product instructions."""
+FEW_WEIGHTS = 256
+"""With fewer, rounding a matrix product's input takes longer than int8 saves."""
+
+
+def quantize(
+    model: Any,
+    data: Iterable[Sample] | None = None,
+    *,
+    max_drop: float | None = None,
+    metric: Metric | None = None,
+    calibration: str = DEFAULT_METHOD,
+    quiet: bool = False,
+) -> Graph:
+    """`model` with int8 layers, as standard Q/DQ nodes. Prints what it chose unless `quiet`.
+
+    `data` is an iterable of input dicts, which is read once. Without it only matrix products are
+    quantized, with a step for each row found at run time. `calibration` is "mse", "percentile"
+    or "minmax".
+
+    With `max_drop`, a quarter of `data` is held out, and layers go back to float until the metric
+    falls by no more than that on it. `metric(float_outputs, outputs)` scores one sample, higher
+    being better; if it has a parameter `index`, that gets the sample's position in `data`. The
+    default is agreement with float32 in the worst output channel.
+    """
+    graph, report = quantize_with_report(model, data, max_drop, metric, calibration)
+    if not quiet:
+        print(report)
+    return graph
+
+
+def quantize_with_report(
+    model: Any,
+    data: Iterable[Sample] | None,
+    max_drop: float | None,
+    metric: Metric | None,
+    method: str,
+    threads: int | None = None,
+    progress: Progress = silently,
+) -> tuple[Graph, Report]:
+    _check_options(data, max_drop, metric, method)
+    threads = thread_count(threads)
+    graph = prepare(model, CLEAN_UP)
+    samples = Spool(() if data is None else checked(graph, data))
+    calibrating, held_out = (range(len(samples)), ()) if max_drop is None else split(len(samples))
+
+    layers = find_layers(graph)
+    reasons = {layer.node: why for layer in layers if (why := _slowness(layer))}
+    layers = [layer for layer in layers if layer.node not in reasons]
+    if data is None:
+        encodings = {layer.x: Encoding() for layer in layers if not layer.is_conv}
+    else:
+        chosen = samples.pick(calibrating)
+        encodings = calibrate(graph, layers, chosen, method, threads, progress) if layers else {}
+    reasons |= {y.node: "its input needs calibration data" for y in layers if y.x not in encodings}
+    layers = [layer for layer in layers if layer.x in encodings]
+    weights = {y: round_weights(y, encodings[y.x]) for y in progress(layers, "Rounding weights")}
+    plan, budget = Plan(graph, encodings, weights), None
+
+    if max_drop is None or not layers:
+        result = Quantized(plan, layers).graph
+    else:
+        outcome = hold_budget(plan, samples, max_drop, metric, threads, progress)
+        result = outcome.graph
+        budget = Budget(max_drop, outcome.drop, outcome.first_drop, outcome.measure, len(held_out))
+        for layer, harm in outcome.returned.items():
+            reasons[layer.node] = f"returned for the budget; alone it causes a drop of {harm:.2g}"
+    choices = [_choice(n, reasons, encodings) for n in graph.nodes if n.op.name in PRODUCTS]
+    return result, Report(choices, None if data is None else method, len(calibrating), budget)
+
+
+def _check_options(data: Any, max_drop: Any, metric: Metric | None, method: Any) -> None:
+    if not isinstance(method, str) or method not in METHODS:
+        raise InputError(f"There is no calibration {method!r}. Use one of: {', '.join(METHODS)}.")
+    if max_drop is None:
+        if metric is not None:
+            raise InputError("A metric only serves to hold a budget. Give max_drop too.")
+        return
+    if not isinstance(max_drop, numbers.Real) or not 0 <= float(max_drop) < math.inf:
+        raise InputError(f"max_drop must be a number from 0 up, like 0.01, not {max_drop!r}.")
+    if data is None:
+        raise InputError("max_drop needs data to measure the drop on. Give some samples.")
+    if metric is not None:
+        require_metric(metric)
+
+
+def _slowness(layer: Layer) -> str | None:
+    """Why the layer would be slower in int8, or None."""
+    group, outputs, channels, _ = layer.filters.shape
+    depthwise = group > 1 and outputs == channels == 1
+    if channels < FEW_CHANNELS and not depthwise:
+        return f"int8 is slower with fewer than {FEW_CHANNELS} input channels"
+    if not layer.is_conv and outputs * channels < FEW_WEIGHTS:
+        return f"int8 is slower with fewer than {FEW_WEIGHTS} weights"
+    return None
+
+
+def _choice(node: Node, reasons: Mapping[Node, str], encodings: Mapping[Value, Encoding]) -> Choice:
+    name, op = layer_name(node), node.op.name
+    if reason := obstacle(node) or reasons.get(node):
+        return Choice(name, op, "int8" if reason is QUANTIZED else "float", reason)
+    encoding = encodings[node.inputs[0]]
+    if encoding.step:
+        reason = "one calibrated step for its input"
+    else:
+        why = "there is no data" if encoding.mean is None else "its rows differ in size"
+        reason = f"a step for each row of its input, as {why}"
+    balanced = "" if encoding.factors is None else "; outlying channels are balanced"
+    return Choice(name, op, "int8", reason + balanced)

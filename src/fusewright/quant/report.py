@@ -1,0 +1,60 @@
+"""What the quantizer chose, and why."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+from fusewright.ir.text import printable
+
+
+@dataclass(frozen=True)
+class Choice:
+    """For one convolution or matrix product."""
+
+    name: str
+    op: str
+    precision: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Budget:
+    max_drop: float
+    drop: float
+    drop_before_search: float
+    measure: str
+    held_out_samples: int
+
+
+@dataclass(frozen=True)
+class Report:
+    layers: list[Choice]
+    calibration: str | None
+    calibration_samples: int
+    budget: Budget | None
+
+    def __str__(self) -> str:
+        """Layers with the same reason share a line."""
+        quantized = sum(choice.precision == "int8" for choice in self.layers)
+        source = f"{self.calibration} calibration on {self.calibration_samples} samples"
+        lines = [
+            f"{quantized} of {len(self.layers)} layers are int8 "
+            f"({source if self.calibration else 'no calibration'})."
+        ]
+        counts = Counter((choice.precision, choice.reason) for choice in self.layers)
+        first = {(c.precision, c.reason): c.name for c in reversed(self.layers)}
+        for key in sorted(counts, key=lambda key: key[0] != "int8"):
+            others = f" and {counts[key] - 1} more" if counts[key] > 1 else ""
+            lines.append(f"  {key[0]:5} {first[key]}{others}: {key[1]}")
+        if budget := self.budget:
+            searched = budget.drop_before_search > budget.max_drop
+            lines.append(
+                f"The drop on {budget.held_out_samples} held-out samples is {budget.drop:.3g}, "
+                f"within max_drop={budget.max_drop:g}"
+                + (f"; before the search it was {budget.drop_before_search:.3g}." * searched or ".")
+            )
+            lines.append(f"Measured by {budget.measure}.")
+        elif quantized:
+            lines.append("Accuracy was not measured. Give data and max_drop to hold a budget.")
+        return "\n".join(map(printable, lines))

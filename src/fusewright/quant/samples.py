@@ -1,0 +1,100 @@
+"""The user's data, checked, in a form that can be read several times in constant memory."""
+
+from __future__ import annotations
+
+import copy
+import os
+import pickle
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+
+from fusewright.engine.engine import Engine
+from fusewright.errors import InputError
+from fusewright.ir.graph import Graph
+
+Sample: TypeAlias = Mapping[str, Any]
+T = TypeVar("T")
+
+
+class Progress(Protocol):
+    """Passes `items` on, and may show how far the work that is described has got."""
+
+    def __call__(self, items: Sequence[T], description: str, /) -> Iterable[T]: ...
+
+
+def silently(items: Sequence[T], description: str) -> Iterable[T]:
+    return items
+
+
+class Spool(Sequence[Sample]):
+    """A list of dicts of arrays, kept in an anonymous temporary file."""
+
+    def __init__(self, items: Iterable[Sample]) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._starts: list[int] = []
+        for item in items:
+            self._append(item)
+
+    def _append(self, item: Sample) -> None:
+        start = self._file.seek(0, os.SEEK_END)
+        try:
+            pickle.dump(item, self._file, pickle.HIGHEST_PROTOCOL)
+            self._file.flush()
+        except OSError as error:
+            raise InputError(
+                f"Cannot keep the data in {tempfile.gettempdir()!r}: {error.strerror}. "
+                "Use fewer samples, or point TMPDIR to a larger disk."
+            ) from None
+        self._starts.append(start)
+
+    def pick(self, positions: Iterable[int]) -> Spool:
+        """A view of some of the items, which lasts as long as the whole does."""
+        view = copy.copy(self)
+        view._starts = [self._starts[position] for position in positions]
+        return view
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, position: Any) -> Any:
+        self._file.seek(self._starts[position])
+        return pickle.load(self._file)
+
+
+def checked(graph: Graph, data: Any) -> Iterable[Sample]:
+    """Each sample of `data`, once it is known to fit the inputs of `graph` and to be finite."""
+    if isinstance(data, Mapping | str | bytes | np.ndarray) or not isinstance(data, Iterable):
+        raise InputError(
+            f"data= takes an iterable of input dicts, like [{{'x': array}}, ...], not a "
+            f"{type(data).__name__}. To read files or images, use `fusewright quantize`."
+        )
+    admit: Callable[[Sample], dict[str, Any]] = _admission(graph)
+    number = None
+    for number, given in enumerate(data):
+        try:
+            sample = admit(given)
+        except InputError as error:
+            raise InputError(f"Sample {number} of the data: {error}") from None
+        for name, array in sample.items():
+            if (
+                getattr(array, "dtype", np.dtype(object)).kind == "f"
+                and not np.isfinite(array).all()
+            ):
+                raise InputError(
+                    f"Sample {number} of the data: input {name!r} is not finite: it holds NaN or "
+                    "infinity. Mend that sample or leave it out."
+                )
+        yield {name: sample[name] for name in given}
+    if number is None:
+        raise InputError("The calibration data is empty. Give at least one sample.")
+
+
+def _admission(graph: Graph) -> Callable[[Sample], dict[str, Any]]:
+    """An engine's checks and conversions of its inputs, with nothing run."""
+    echo = graph.with_nodes((), {value.name: value for value in graph.inputs})
+    return Engine(echo, list).run
