@@ -12,14 +12,14 @@ from benchmarks.measurements import OURS, PEERS, Row
 from fusewright.codegen.targets import current_target
 
 
-def machine(threads: int) -> str:
+def machine(threads: int, precision: str = "float32") -> str:
     details = Path("/proc/cpuinfo")
     lines = details.read_text().splitlines() if details.exists() else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     versions = ", ".join(f"{name} {version(name)}" for name in (OURS, *PEERS))
     return (
         f"{next(names, platform.machine())}, target {current_target().name}, threads: {threads}, "
-        f"float32; {versions}. Times are medians, and the speed-up is over the faster peer."
+        f"{precision}; {versions}. Times are medians, and a speed-up is over the faster peer."
     )
 
 

@@ -55,7 +55,7 @@ def _exported(network: str, path: Path) -> None:
     networks.export(getattr(networks, network)(), path)
 
 
-def _from_hub(repository: str, file: str, path: Path) -> None:
+def from_hub(repository: str, file: str, path: Path) -> None:
     from huggingface_hub import hf_hub_download
 
     shutil.copyfile(hf_hub_download(repository, file), path)
@@ -92,7 +92,7 @@ MODELS = {
         ),
         Model(
             "minilm",
-            partial(_from_hub, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+            partial(from_hub, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
             data.tokens,
             (1, 128),
             also_checked_at=tuple((b, n) for n in (1, 7, 301) for b in (1, 3)),
