@@ -78,10 +78,16 @@ def softmax(k: Kernel) -> None:
             shifted = (copy + span.start).load(span.lanes) - peak
             result = vector_math.exp(shifted)
             (copy + span.start).store(shifted if logarithm else result)
-            return result
+            return where(shifted == 0, 0, result) if logarithm else result
+
+        def is_peak(span: Span) -> Vec:
+            return ((copy + span.start).load(span.lanes) == 0).to(copy.dtype)
 
         total = row_sum(k, length, weight)
-        correction = vector_math.log(total) if logarithm else 1 / total
+        if logarithm:  # The peak's own 1 stays out of the sum, where it would swallow the rest.
+            correction = vector_math.log1p(total + (row_sum(k, length, is_peak) - 1))
+        else:
+            correction = 1 / total
         for span in k.spans(length):
             value = (copy + span.start).load(span.lanes)
             finish(k, row, span, value - correction if logarithm else value * correction)
