@@ -191,6 +191,18 @@ def grid_samples(rng):
 
 
 @drawn
+def region_pools(rng):
+    rois = np.float32(
+        [[pick(rng, 0, 1), *rng.uniform(-2, 8, 2), *rng.uniform(6, 20, 2)] for _ in "abc"]
+    )
+    return (
+        "MaxRoiPool",
+        [floats(rng, 2, 3, 6, 7), rois],
+        {"pooled_shape": [2, 4], "spatial_scale": 0.5},
+    )
+
+
+@drawn
 def integer_products(rng):
     x = rng.integers(0, 256, (2, 3, 5, 5), np.uint8)
     op, shape = pick(rng, ("ConvInteger", (4, 3, 3, 3)), ("MatMulInteger", (5, 4)))

@@ -76,7 +76,8 @@ def test_a_source_that_names_no_model_is_explained(tmp_path):
 
 
 def test_damage_anywhere_gives_a_model_or_a_fusewright_error():
-    data = parse("""g (float[N, 1, 4] x) => (float[] y) <float[1, 1, 2] w = {1, 2}, int64[1] s = {-1}>
+    data = parse("""g (float[N, 1, 4] x) => (float[] y)
+        <float[1, 1, 2] w = {1, 2}, int64[1] s = {-1}>
         { c = Conv<pads = [1, 1]>(x, w)  r = Reshape(c, s)  y = Softmax<axis = 0>(r) }
     """).SerializeToString()
     loaded = 0

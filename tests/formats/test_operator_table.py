@@ -4,7 +4,7 @@ An op's row follows from the reader's registry and from what its ONNX node tests
 """
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from pathlib import Path
 
 import onnx
@@ -49,18 +49,19 @@ def graph_of(case):
 
 
 def table():
-    seen = defaultdict(Counter)
+    seen = defaultdict(list)
     for case in filter(is_ordinary, all_cases()):
         node, *others = case.model.graph.node
-        if not others and seen[node.domain, node.op_type].total() < 9:
-            seen[node.domain, node.op_type][slowest_row(graph_of(case))] += 1
+        if not others and KERNELS not in seen[node.domain, node.op_type]:
+            seen[node.domain, node.op_type].append(slowest_row(graph_of(case)))
+    seen["", "Multinomial"].append(REFERENCE)  # For its random numbers. It has no node test.
     usual = {Route.REFERENCE: REFERENCE, Route.UNSUPPORTED: UNSUPPORTED}
     rows = defaultdict(list)
     for schema in onnx.defs.get_all_schemas():
         way = route(schema.domain, schema.name, schema.since_version)
         on_sequences = all(kind.startswith("seq") for kind in schema.outputs[0].types)
-        counts = seen[schema.domain, schema.name] or {REFERENCE if on_sequences else KERNELS: 1}
-        row = usual.get(way) or max(counts, key=counts.get)
+        found = seen[schema.domain, schema.name] or [REFERENCE if on_sequences else KERNELS]
+        row = usual.get(way) or min(found, key=ROWS.index)
         rows[row].append(f"{schema.domain}.{schema.name}".removeprefix("."))
     rows["From `com.microsoft`"] = [name for domain, name in CONVERTERS if domain == MICROSOFT]
     lines = [

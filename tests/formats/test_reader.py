@@ -148,3 +148,29 @@ def test_a_rare_op_and_sequences_run_through_onnx_reference():
     }""")
     graph = check(model, {"x": floats(rng, 4, 3, 3)}, compiled=True)
     assert graph.nodes[0].attrs["op_type"] == "Det"
+
+
+def test_a_rare_op_on_constants_is_folded_unless_it_is_random():
+    model = parse("""g (float x) => (float y, float[2, 2] z) <float[2, 2] w = {1, 2, 3, 4}> {
+        d = Det(w)  y = Add(x, d)  z = RandomUniformLike(w)
+    }""")
+    kept = [node for node in fw.optimize(model).nodes if node.op.name == "onnx_reference"]
+    assert [node.attrs["op_type"] for node in kept] == ["RandomUniformLike"]
+
+
+def test_multinomial_draws_classes_as_often_as_their_weights_say():
+    shares = np.float32([[0.1, 0.6, 0.3], [0.8, 0.1, 0.1]])
+    model, feed = single(
+        "Multinomial", [np.log(shares) + 3], sample_size=4000, seed=1.0, dynamic=(0,)
+    )
+    (drawn,) = run(fw.load(model), feed)
+    np.testing.assert_allclose([np.bincount(row) / 4000 for row in drawn], shares, atol=0.03)
+
+
+def test_an_optional_holds_its_value_or_nothing():
+    model = parse("""g (float[2] x) => (float[2] y, bool has) {
+        full = Optional(x)  y = OptionalGetElement(full)
+        none = Optional<type = float[2]>()  has = OptionalHasElement(none)
+    }""")
+    x = floats(rng, 2)
+    assert_same(fw.compile(model).run({"x": x}).values(), [x, np.array(False)])

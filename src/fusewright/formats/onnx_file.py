@@ -158,10 +158,12 @@ def parse(data: bytes, name: str) -> onnx.ModelProto:
     if not data:
         raise ModelError(f"{name} is empty. Export or download the model again.")
     refuse_lookalike(data[:64], name)
+    model = onnx.ModelProto()
     try:
-        return onnx.ModelProto.FromString(data)
+        model.ParseFromString(data)
     except DecodeError as error:
         raise _damaged(name) from error
+    return model
 
 
 def _damaged(name: str) -> ModelError:

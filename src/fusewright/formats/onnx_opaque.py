@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from fusewright.errors import InputError, ModelError
+from fusewright.errors import FusewrightError, InputError, ModelError
 from fusewright.formats.converters.context import OBJECT, Context, NeedsData
 from fusewright.formats.onnx_file import dtype_of, elem_type_of
 from fusewright.ir import dims
@@ -30,6 +30,7 @@ Outputs = tuple[tuple[DType, tuple[int | None, ...] | None], ...]
 
 CACHED_GRAPHS = 32
 """How many conversions of one deferred node are kept."""
+_RANDOM = ("Random", "Dropout", "Multinomial")
 _LOCK = threading.RLock()
 
 
@@ -72,14 +73,24 @@ def _opaque_type(c: Checks, *inputs: Value, outputs: Outputs, **_: Any) -> list[
 
 
 @functools.lru_cache(256)
-def evaluator(model: bytes) -> Any:
+def _evaluator(model: bytes) -> Any:
     from onnx.reference import ReferenceEvaluator
+    from onnx.reference.op_run import OpRun
 
-    return ReferenceEvaluator(onnx.ModelProto.FromString(model))
+    class Optional(OpRun):
+        """An optional is its value or None. ONNX's own version wraps it in a list."""
+
+        def _run(self, x: Any = None, **_: Any) -> tuple[Any]:
+            return (x,)
+
+        def _check_and_fix_outputs(self, results: Any) -> Any:
+            return results
+
+    return ReferenceEvaluator(onnx.ModelProto.FromString(model), new_ops=[Optional])
 
 
 def _run_reference(*arrays: Any, op_type: str, model: bytes, outputs: Outputs) -> Any:
-    runner = evaluator(model)
+    runner = _evaluator(model)
     try:
         with _LOCK:
             results = runner.run(None, dict(zip(runner.input_names, arrays, strict=True)))
@@ -90,6 +101,18 @@ def _run_reference(*arrays: Any, op_type: str, model: bytes, outputs: Outputs) -
         if shape is not None and not _fits(np.shape(result), shape):
             raise ModelError(f"A {op_type} node gave shape {np.shape(result)} and not {shape}.")
     return tuple(results)
+
+
+def _fold(b: Builder, *inputs: Value, outputs: Outputs, **attrs: Any) -> list[Value] | None:
+    if attrs["op_type"].startswith(_RANDOM) or any(dtype == OBJECT for dtype, _ in outputs):
+        return None
+    if any(value.data is None for value in inputs):
+        return None
+    try:
+        results = _run_reference(*(value.data for value in inputs), outputs=outputs, **attrs)
+    except FusewrightError:
+        return None  # The node stays, and reports the error if it ever runs.
+    return [b.constant(x, dtype) for x, (dtype, _) in zip(results, outputs, strict=True)]
 
 
 def _fits(actual: Sequence[int], shape: Sequence[int | None]) -> bool:
@@ -122,32 +145,30 @@ class Pending:
 
     def graph(self, arrays: Sequence[Any], outputs: Outputs) -> Graph:
         with _LOCK:
-            while True:
-                key = tuple(self._signature(number, x) for number, x in enumerate(arrays))
+            while (
+                key := tuple(map(self._signature, range(len(arrays)), arrays))
+            ) not in self.graphs:
                 try:
-                    self.graphs[key] = self.graphs.pop(key, None) or self._convert(arrays, outputs)
+                    self.graphs[key] = self._convert(arrays, outputs)
                 except NeedsData as need:
-                    self._learn(need, len(arrays))
-                    continue
-                if len(self.graphs) > CACHED_GRAPHS:
-                    self.graphs.popitem(last=False)
-                return self.graphs[key]
+                    self._learn(need)
+            self.graphs.move_to_end(key)
+            if len(self.graphs) > CACHED_GRAPHS:
+                self.graphs.popitem(last=False)
+            return self.graphs[key]
 
     def _shape(self, number: int, x: Any) -> tuple[int | None, ...] | None:
         """A short vector of integers may be a shape, so its length is part of the conversion."""
         if self.containers[number]:
             return None
-        fixed = (
-            self.exact
-            or number in self.read
-            or (x.dtype.kind == "i" and x.ndim == 1 >= x.size / 16)
-        )
+        short = x.dtype.kind == "i" and x.ndim == 1 and x.size <= 16
+        fixed = self.exact or number in self.read or short
         return tuple(size if fixed or size < 2 else None for size in x.shape)
 
     def _signature(self, number: int, x: Any) -> Hashable:
         return self._shape(number, x), x.tobytes() if number in self.read else None
 
-    def _learn(self, need: NeedsData, count: int) -> None:
+    def _learn(self, need: NeedsData) -> None:
         if need.input is not None and need.input not in self.read:
             self.read |= {need.input}
         elif not self.exact:
@@ -205,6 +226,7 @@ FALLBACK = define(
     "onnx_reference",
     infer=_opaque_type,
     reference=_run_reference,
+    resolve=_fold,
     folding="random",
     accepts_unranked=True,
 )

@@ -134,7 +134,8 @@ class _Reader:
         outer = b.names, b.op_type, b.version, b.wanted
         try:
             for node in structure.in_order(nodes):
-                b.names = self.owner or (structure.name_of(node),)
+                own = [structure.name_of(node)] if node.name or not self.owner else []
+                b.names = ("/".join([*self.owner, *own]),)
                 inputs = [_find(scope, n, f"Node {b.names[0]!r}") for n in structure.reads(node)]
                 results = self.node(b, node, inputs)
                 for name, value in zip(filter(None, node.output), results, strict=True):

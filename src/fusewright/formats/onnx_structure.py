@@ -97,16 +97,20 @@ def definition(
 ) -> onnx.FunctionProto:
     """The function by which ONNX defines a node's op, for inputs of the given types."""
     if schema.has_function:
-        written = _closest(schema.function_opset_versions, version)
-        return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(written))
-    body = schema.get_context_dependent_function_with_opset_version(
-        _closest(schema.context_dependent_function_opset_versions, version),
-        node.SerializeToString(),
-        [each.SerializeToString() for each in types],
-    )
+        body = schema.get_function_with_opset_version(
+            _closest(schema.function_opset_versions, version)
+        )
+    else:
+        body = schema.get_context_dependent_function_with_opset_version(
+            _closest(schema.context_dependent_function_opset_versions, version),
+            node.SerializeToString(),
+            [each.SerializeToString() for each in types],
+        )
     if not body:
         raise ValueError("ONNX does not define it for them")
-    return onnx.FunctionProto.FromString(body)
+    function = onnx.FunctionProto()
+    function.ParseFromString(body)
+    return function
 
 
 def _closest(versions: Sequence[int], version: int) -> int:

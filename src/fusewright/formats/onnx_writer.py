@@ -155,7 +155,7 @@ class _Scope:
             if node.op.name == "Bind":
                 names[node.output] = operands[0]
                 self.sources.update(
-                    {a: ("Flatten", *operands, i) for i, a in enumerate(node.defines)}
+                    {a: ("Flatten", operands[0], i) for i, a in enumerate(node.defines)}
                 )
             else:
                 self.node(node, operands, [names[value] for value in node.outputs])

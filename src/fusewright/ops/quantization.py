@@ -21,9 +21,9 @@ def _quantized(c: Checks, x: Value, scale: Value, zero: Value) -> DType:
 
 def _quantize(m: Any, x: Any, scale: Any, zero: Any) -> Any:
     """The quotient is rounded to float32 first, since that decides which way a tie goes."""
-    single, limits = np.dtype(np.float32), np.iinfo(zero.dtype)
+    single = np.dtype(np.float32)
     steps = m.rint(m.cast(x / scale, single)) + m.cast(zero, single)
-    return m.cast(m.minimum(m.maximum(steps, limits.min), limits.max), zero.dtype)
+    return m.saturate(steps, zero.dtype)
 
 
 def _dequantized(c: Checks, x: Value, scale: Value, zero: Value) -> DType:

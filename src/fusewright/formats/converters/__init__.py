@@ -14,6 +14,7 @@ from fusewright.formats.converters import (
     recurrent,
     reduction,
     resampling,
+    sampling,
     window,
 )
 
@@ -31,5 +32,6 @@ __all__ = [
     "recurrent",
     "reduction",
     "resampling",
+    "sampling",
     "window",
 ]

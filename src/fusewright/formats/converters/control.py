@@ -168,10 +168,10 @@ def _scan(
             raise NeedsData
         for i, axis in enumerate(scan_input_axes):
             sequences[i] = compose.move_axis(b, sequences[i], b.axis(axis, sequences[i].rank), 0)
-        for i in np.flatnonzero(directions or scan_input_directions):
+        for i in np.flatnonzero(directions or scan_input_directions).tolist():
             sequences[i] = compose.flip(b, sequences[i], 0)
         results = list(scan(b, inputs[:count], sequences, captures, body))
-        for i in count + np.flatnonzero(scan_output_directions):
+        for i in (count + np.flatnonzero(scan_output_directions)).tolist():
             results[i] = compose.flip(b, results[i], 0)
         for i, axis in enumerate(scan_output_axes, count):
             results[i] = compose.move_axis(b, results[i], 0, b.axis(axis, results[i].rank))

@@ -133,7 +133,7 @@ def _compress(b: Context, x: Value, condition: Value, *, axis: int | None = None
 def _suppression(
     b: Context, boxes: Value, scores: Value, *given: Value | None, center_point_box: int = 0
 ) -> Value:
-    defaults = (np.int64(0), np.float32(0), np.float32(-np.inf))
+    defaults = (np.array(0), np.array(0, np.float32), np.array(-np.inf, np.float32))
     limits = [
         compose.reshape(b, value, ()) if value and value.size != 0 else b.constant(default)
         for value, default in zip((*given, None, None, None), defaults, strict=False)
