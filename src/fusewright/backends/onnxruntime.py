@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -98,7 +99,8 @@ class OnnxRuntimeBackend(Peer):
         """The entry is the model as ONNX Runtime optimized it for this processor."""
         start = runtime().InferenceSession
         if (stored := self.cache.read(key)) is not None:
-            return start(bytes(stored), self._options(threads, "none"), self.providers)
+            with contextlib.suppress(Exception):  # It does not read back all that it writes.
+                return start(bytes(stored), self._options(threads, "none"), self.providers)
         options = self._options(threads, self.graph_optimization)
         if len(list(file.parent.iterdir())) > 1:  # Weights in a file of their own do not fit one.
             return start(file, options, self.providers)
