@@ -27,7 +27,7 @@ def kernel_ops(graph):
     return [node.op.name for nodes in bodies for node in nodes]
 
 
-def scan_kernels(programs, *, uses=None, examples=24, skip=(), **options):
+def scan_kernels(programs, *, uses=None, examples=24, skip=(), config=None, **options):
     """Scan on the targets in turn. No node may run in NumPy, and the op `uses` must turn up."""
     turns = itertools.cycle(itertools.product((1, 3), BACKENDS.values()))
     seen = set()
@@ -38,11 +38,13 @@ def scan_kernels(programs, *, uses=None, examples=24, skip=(), **options):
             seen.update(kernel_ops(graph))
             return super().prepare(graph, **how)
 
-    def config(program):
+    def configure(program):
         threads, backend = next(turns)
-        return scan.Config(backend=Watching(backend.target), threads=threads, skip=skip)
+        return scan.Config(
+            backend=Watching(backend.target), threads=threads, skip=skip, **config or {}
+        )
 
-    scan.run(programs, config, examples=examples, **options)
+    scan.run(programs, configure, examples=examples, **options)
     assert uses is None or uses in seen
 
 

@@ -87,7 +87,7 @@ def partitions(draw, rolled, flaws=(None,)):
     windows = g.reshape(g("Transpose", windows, perm=perm), count**2, size, size, channels)
     y = g.reshape(windows, count**2, size * size, channels)
     declared = draw(st.sampled_from([None, ["b", side * side, channels], ["b", "t", "c"]]))
-    shape = (max(batch, 2) if flaw else batch, side * side, channels)
+    shape = (4 if flaw else batch, side * side, channels)
     return g.program(
         {"x": shape}, [y, grid] if flaw == "reader" else [y], declared, dynamic=bool(declared)
     )
@@ -97,7 +97,10 @@ def partitions(draw, rolled, flaws=(None,)):
 def test_norm_roll_and_partition_become_one_op(rolled):
     def config(program):
         shapes = {"x": WIDE_RANGE} if program.facts["dynamic"] else None
-        return scan.Config(shapes=shapes, ops=[NAME], **TOLERANCES["fp32"])
+        return [
+            scan.Config(shapes=shapes, ops=[NAME], precision=precision, **tolerances)
+            for precision, tolerances in TOLERANCES.items()
+        ]
 
     scan.run(partitions(rolled), config, under_test=NAME, examples=50, min_success=50)
 
@@ -149,4 +152,5 @@ def siblings(draw):
 
 
 def test_its_siblings_are_one_kernel_each():
-    scan.run(siblings(), scan.Config(ops=["fused_norm"], **TOLERANCES["fp32"]), examples=20)
+    configs = [scan.Config(ops=["fused_norm"], precision=p, **t) for p, t in TOLERANCES.items()]
+    scan.run(siblings(), configs, examples=20)

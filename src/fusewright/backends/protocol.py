@@ -17,6 +17,7 @@ class Backend(ABC):
     """Something that runs graphs. A subclass needs a `name` and `prepare`."""
 
     name: str
+    precisions: Sequence[str] = ("fp32",)
 
     def default_passes(self) -> Sequence[Pass]:
         """What runs unless the user names other passes."""

@@ -12,6 +12,7 @@ from fusewright.passes.pipeline import Context
 
 class ReferenceBackend(Backend):
     name = "reference"
+    precisions = ("fp32", "fp16")  # Lower precision is a permission, which it does not use.
 
     def prepare(self, graph: Graph, *, threads: int, context: Context) -> Executable:
         return lambda inputs: [copy.deepcopy(output) for output in evaluate(graph, inputs)]

@@ -15,7 +15,7 @@ from typing import Any
 
 from fusewright.codegen.memory import Cursor, Pointer, Variable
 from fusewright.codegen.targets import Target
-from fusewright.codegen.vector import BOOL, I64, U8, Vec, literal_text, type_name, where
+from fusewright.codegen.vector import BOOL, I64, U8, Vec, computed, literal_text, type_name, where
 from fusewright.ir import dims
 from fusewright.ir.dims import Atom, Dim, Monomial, Size
 from fusewright.ir.op import DType
@@ -36,7 +36,9 @@ class Function:
         self.target = target
         self.declarations: dict[str, None] = {}
         self.parameters: list[Any] = [
-            Pointer(self, f"%p{i}", U8) if dtype is None else Vec(self, f"%p{i}", dtype, 1)
+            Pointer(self, f"%p{i}", U8)
+            if dtype is None
+            else Vec(self, f"%p{i}", computed(dtype), 1)
             for i, dtype in enumerate(parameters)
         ]
         self._allocas: list[str] = []
@@ -66,6 +68,7 @@ class Function:
         return Vec(self, self.assign(instruction), dtype, lanes)
 
     def constant(self, number: Any, dtype: DType, lanes: int = 1) -> Vec:
+        dtype = computed(dtype)
         text = literal_text(number, dtype)
         text = text if lanes == 1 else f"splat ({type_name(dtype)} {text})"
         return Vec(self, text, dtype, lanes, number)
@@ -104,8 +107,9 @@ class Function:
 
     def stack(self, dtype: DType, count: int = 1, lanes: int = 1) -> Pointer:
         """A little memory in the function's frame."""
-        name = f"%v{next(self._serial)}"
-        self._allocas.append(f"{name} = alloca [{count} x {type_name(dtype, lanes)}], align 64")
+        name, dtype = f"%v{next(self._serial)}", computed(dtype)
+        cell = type_name(U8 if dtype == BOOL else dtype, lanes)
+        self._allocas.append(f"{name} = alloca [{count} x {cell}], align 64")
         return Pointer(self, name, dtype)
 
     def variable(self, initial: Vec) -> Variable:

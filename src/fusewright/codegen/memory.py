@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from fusewright.codegen.vector import BOOL, I32, I64, U8, Vec, mangled, type_name
+from fusewright.codegen import half
+from fusewright.codegen.vector import BOOL, F16, I32, I64, U8, Vec, mangled, type_name
 from fusewright.ir.dims import Size
 from fusewright.ir.op import DType
 
@@ -17,7 +18,7 @@ CACHE_LINE = 64
 
 @dataclass(frozen=True)
 class Pointer:
-    """An address. `pointer + n` moves by n elements; a bool takes one byte."""
+    """An address. `pointer + n` moves by n elements. A bool is a byte; float16 is widened."""
 
     f: Function
     text: str
@@ -29,7 +30,10 @@ class Pointer:
 
     @property
     def _stored(self) -> DType:
-        return U8 if self.dtype == BOOL else self.dtype
+        return {BOOL: U8, F16: half.BITS}.get(self.dtype, self.dtype)
+
+    def _loaded(self, stored: Vec) -> Vec:
+        return half.from_half(stored) if self.dtype == F16 else stored.to(self.dtype)
 
     def of(self, dtype: DType) -> Pointer:
         return Pointer(self.f, self.text, dtype)
@@ -53,9 +57,9 @@ class Pointer:
         dtype = self._stored
         if mask is None:
             line = f"load {type_name(dtype, lanes)}, {self}, align {dtype.itemsize}"
-            return self.f.emit(line, dtype, lanes).to(self.dtype)
+            return self._loaded(self.f.emit(line, dtype, lanes))
         name, zero = f"masked.load.{mangled(dtype, lanes)}.p0", self.f.constant(0, dtype, lanes)
-        return self.f.intrinsic(name, dtype, lanes, self, mask, zero).to(self.dtype)
+        return self._loaded(self.f.intrinsic(name, dtype, lanes, self, mask, zero))
 
     def gather(self, offsets: Vec, mask: Vec | None) -> Vec:
         dtype, lanes = self._stored, offsets.lanes
@@ -63,10 +67,11 @@ class Pointer:
         mask = self.f.constant(True, BOOL, lanes) if mask is None else mask
         name = f"masked.gather.{mangled(dtype, lanes)}.v{lanes}p0"
         operands = f"<{lanes} x ptr> {places}", mask, self.f.constant(0, dtype, lanes)
-        return self.f.intrinsic(name, dtype, lanes, *operands).to(self.dtype)
+        return self._loaded(self.f.intrinsic(name, dtype, lanes, *operands))
 
     def store(self, value: Vec | Size, mask: Vec | None = None) -> None:
-        value = (value if isinstance(value, Vec) else self.f.index(value)).to(self._stored)
+        value = value if isinstance(value, Vec) else self.f.index(value)
+        value = half.to_half(value) if self.dtype == F16 else value.to(self._stored)
         if mask is None:
             self.f.do(f"store {value}, {self}, align {value.dtype.itemsize}")
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 import threading
 from functools import cache
 from typing import Any
@@ -39,6 +40,15 @@ def _machine(arch: str, features: tuple[str, ...]) -> Any:
         reloc="pic",
         codemodel="small",
     )
+
+
+def undefined_symbols(code: bytes) -> set[str]:
+    """What an ELF object refers to and does not define. Other formats report nothing."""
+    sections = llvm.ObjectFileRef.from_data(code).sections()
+    tables = {s.name(): s.data() for s in sections if s.name() in (b".symtab", b".strtab")}
+    entries = struct.iter_unpack("<I2xH16x", tables.get(b".symtab", b""))
+    starts = (start for start, section in entries if start and section == 0)
+    return {tables[b".strtab"][start:].split(b"\0")[0].decode() for start in starts}
 
 
 class Module:

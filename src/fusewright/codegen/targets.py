@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any, Literal
 
 import llvmlite.binding as llvm
+import numpy as np
 
 from fusewright.errors import InputError, UnsupportedError
 
@@ -25,6 +27,13 @@ class Target:
     """How many steps of a tile's inner loop share one branch."""
     cache_bytes: int
     """How much of a core's own cache a kernel may count on."""
+    byte_dot: Literal["unsigned", "signed", "saturating", ""]
+    """Its instruction for products of bytes: exact, for activations of that sign, or summing pairs
+    in 16 bits, or none."""
+
+    @property
+    def byte_activations(self) -> np.dtype[Any]:
+        return np.dtype(np.int8 if self.byte_dot == "signed" else np.uint8)
 
     @property
     def masked_stores(self) -> bool:
@@ -46,14 +55,20 @@ class Target:
 _SSE4 = ("sse4.1", "sse4.2")
 _AVX2 = (*_SSE4, "avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_WIDE = 16, 32, (12, 10, 8, 6), 2, 1 << 20
+_MEDIUM = 8, 16, (10, 6), 4, 1 << 19
+_ARM = 4, 32, (12, 10, 7, 5), 2, 1 << 19
 
 TARGETS = {
     target.name: target
     for target in (
-        Target("avx512", "x86_64", _AVX512, 16, 32, (12, 10, 8, 6), 2, 1 << 20),
-        Target("avx2", "x86_64", _AVX2, 8, 16, (10, 6), 4, 1 << 19),
-        Target("sse4", "x86_64", _SSE4, 4, 16, (8, 5), 4, 1 << 18),
-        Target("neon", "aarch64", ("neon",), 4, 32, (12, 10, 7, 5), 2, 1 << 19),
+        Target("avx512vnni", "x86_64", (*_AVX512, "avx512vnni"), *_WIDE, "unsigned"),
+        Target("avx512", "x86_64", _AVX512, *_WIDE, "saturating"),
+        Target("avxvnni", "x86_64", (*_AVX2, "avxvnni"), *_MEDIUM, "unsigned"),
+        Target("avx2", "x86_64", _AVX2, *_MEDIUM, "saturating"),
+        Target("sse4", "x86_64", _SSE4, 4, 16, (8, 5), 4, 1 << 18, "saturating"),
+        Target("neondot", "aarch64", ("neon", "dotprod"), *_ARM, "signed"),
+        Target("neon", "aarch64", ("neon",), *_ARM, ""),
     )
 }
 """The best first."""
@@ -62,9 +77,11 @@ TARGETS = {
 @cache
 def _host() -> tuple[str, frozenset[str]]:
     arch = llvm.get_process_triple().split("-")[0].replace("arm64", "aarch64")
-    if arch == "aarch64":
-        return arch, frozenset(["neon"])  # It is part of the base architecture.
-    return arch, frozenset(name for name, has in llvm.get_host_cpu_features().items() if has)
+    try:
+        found = [name for name, has in llvm.get_host_cpu_features().items() if has]
+    except RuntimeError:  # LLVM cannot ask on every system.
+        found = []
+    return arch, frozenset(found + ["neon"] * (arch == "aarch64"))
 
 
 def best_target() -> Target:
@@ -78,9 +95,15 @@ def best_target() -> Target:
 
 def current_target() -> Target:
     """The best target of this machine, unless FUSEWRIGHT_TARGET names another."""
-    name = os.environ.get("FUSEWRIGHT_TARGET", "").strip().lower().replace("-", "")
+    name = os.environ.get("FUSEWRIGHT_TARGET", "").strip().lower().replace("-", "").replace("_", "")
     if not name:
         return best_target()
     if name not in TARGETS:
         raise InputError(f"FUSEWRIGHT_TARGET is {name!r}. Set it to one of: {', '.join(TARGETS)}.")
     return TARGETS[name].on_this_machine()
+
+
+@cache
+def host_description() -> str:
+    """The processor's name and features, for keying what is built for it."""
+    return f"{llvm.get_host_cpu_name()} {' '.join(sorted(_host()[1]))}"

@@ -14,13 +14,18 @@ if TYPE_CHECKING:
     from fusewright.codegen.function import Function
 
 BOOL, U8, I32, I64 = map(np.dtype, (bool, np.uint8, np.int32, np.int64))
-F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
+F16, F32, F64 = map(np.dtype, (np.float16, np.float32, np.float64))
 
 Operand: TypeAlias = "Vec | float"
 
 
 def has_registers_for(dtype: DType) -> bool:
-    return dtype.kind in "biu" or dtype in (F32, F64)
+    return dtype.kind in "biu" or dtype in (F16, F32, F64)
+
+
+def computed(dtype: DType) -> DType:
+    """What a register holds for a tensor of `dtype`."""
+    return F32 if dtype == F16 else dtype
 
 
 def type_name(dtype: DType, lanes: int = 1) -> str:
@@ -90,7 +95,7 @@ class Vec:
 
     def to(self, dtype: DType) -> Vec:
         """Converted as C would: a float must lie in the range of the integer type."""
-        source, signed = self.dtype, self.dtype.kind == "i"
+        source, signed, dtype = self.dtype, self.dtype.kind == "i", computed(dtype)
         if dtype == source:
             return self
         if dtype == BOOL:
@@ -231,10 +236,10 @@ def fma(a: Operand, b: Operand, c: Operand) -> Vec:
 
 
 def transposed(rows: Sequence[Vec]) -> list[Vec]:
-    """A square of vectors, transposed by rounds of interleaving."""
-    lanes, half = len(rows), len(rows) // 2
+    """The transpose of `rows`, a power of two of them, cut into vectors of the same length."""
+    lanes, half = rows[0].lanes, len(rows) // 2
     low = [lane // 2 + lanes * (lane % 2) for lane in range(lanes)]
-    for _ in range(lanes.bit_length() - 1):
+    for _ in range(len(rows).bit_length() - 1):
         pairs = zip(rows[:half], rows[half:], strict=True)
-        rows = [a.shuffle([i + skip for i in low], b) for a, b in pairs for skip in (0, half)]
+        rows = [a.shuffle([i + skip for i in low], b) for a, b in pairs for skip in (0, lanes // 2)]
     return list(rows)

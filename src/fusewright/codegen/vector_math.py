@@ -12,7 +12,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from fusewright.codegen.vector import F32, F64, I32, I64, Operand, Vec, fma, together, where
+from fusewright.codegen import half
+from fusewright.codegen.vector import F16, F32, F64, I32, I64, Operand, Vec, fma, together, where
 from fusewright.ir.op import DType
 
 __all__ = ["where"]
@@ -94,12 +95,22 @@ def sqrt(x: Vec) -> Vec:
 
 def cast(x: Vec, dtype: DType) -> Vec:
     """Floats are truncated towards zero and saturate at 64 bits; NaN becomes 0."""
+    if dtype == F16:
+        return half.from_half(half.to_half(x))
     if x.dtype.kind != "f" or dtype.kind not in "iu":
         return x.to(dtype)
     wide: DType = np.dtype(np.uint64) if dtype == np.uint64 else I64
     low, high = np.iinfo(wide).min, np.iinfo(wide).max
     inside = where((x > float(low)) & (x < float(high)), x, 0).to(wide)
     return where(x >= float(high), high, where(x <= float(low), low, inside)).to(dtype)
+
+
+def saturate(x: Vec, dtype: DType) -> Vec:
+    """A whole number as the nearest one that `dtype` holds. NaN becomes the lowest."""
+    limits = np.iinfo(dtype)
+    x = x.to(F64) if dtype.itemsize >= 4 else x
+    x = where(x > limits.min, x, limits.min)
+    return where(x < limits.max, x, limits.max).to(I64 if dtype.itemsize >= 4 else I32).to(dtype)
 
 
 def _safe_divisor(y: Vec) -> Vec:

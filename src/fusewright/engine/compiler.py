@@ -69,10 +69,14 @@ def prepare_graph(
     context: Context | None = None,
 ) -> tuple[Graph, Context]:
     """The first half of `compile`: the graph as `backend` would execute it."""
-    if precision != "fp32":
-        raise UnsupportedError(f'precision={precision!r} is not available. Use "fp32".')
+    if precision not in backend.precisions:
+        raise UnsupportedError(
+            f"The {backend.name} back end has no precision {precision!r}. "
+            f"Use {' or '.join(backend.precisions)}; int8 comes from a model's own Q/DQ nodes."
+        )
     chosen = select(backend.default_passes(), built_in_passes(), passes, skip)
     context = context or Context()
+    context.precision = precision
     graph, context.typical = constrain(load(model), shapes)
     context.can_fuse, context.passes = backend.can_fuse, backend.pipeline(chosen)
     return run_passes(graph, context.passes, context), context

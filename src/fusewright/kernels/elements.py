@@ -66,7 +66,9 @@ def prefetch_row(k: Kernel, row: Size, start: Size, length: int) -> None:
     for read in [Read(result, at), *(part for part in parts if isinstance(part, Read))]:
         if read.value is not k.anchor.output and read.value.size == result.size:
             stride, base = linear(k.offset(read.value, read.at), column)
-            for step in range(0, length * (stride == 1), CACHE_LINE // read.value.dtype.itemsize):
+            for step in range(
+                0, length * (stride == 1), CACHE_LINE // k.buffer(read.value).dtype.itemsize
+            ):
                 (k.buffer(read.value) + (base + start) + step).prefetch()
 
 
@@ -79,16 +81,19 @@ def linear(size: Size, variable: Size) -> tuple[Size | None, Size]:
     return (None if name in dims.symbols_of([stride, base]) else stride), base
 
 
-def is_contiguous(k: Kernel, value: Value, outer: Shape, inner: Shape) -> bool:
-    """Whether plain vector loads serve for `value`, with its `inner` axes taken as one."""
+def is_contiguous(k: Kernel, value: Value, outer: Shape, inner: Shape, beyond: Shape = ()) -> bool:
+    """Whether plain vector loads serve for `value`, with its `inner` axes taken as one.
+
+    `outer` and `beyond` are its axes before and after those.
+    """
+
+    def anywhere(shape: Shape) -> Index:
+        return tuple(0 if n == 1 else dims.fresh(0, max(dims.bounds(n)[1] - 1, 0)) for n in shape)
+
     lanes = k.lanes_for(dims.prod(inner))
-    lane, vectors = k.lane(lanes), dims.bounds(dims.ceildiv(dims.prod(inner), lanes))[1]
-    position = dims.fresh(0, max(vectors - 1, 0)) * lanes + lane
-    at = (
-        *(dims.fresh(0, max(dims.bounds(n)[1] - 1, 0)) for n in outer),
-        *unflatten(position, inner),
-    )
-    stored = [Read(value, at)] if value in k.results else []
+    lane, (vector,) = k.lane(lanes), anywhere((dims.ceildiv(dims.prod(inner), lanes),))
+    at = (*anywhere(outer), *unflatten(vector * lanes + lane, inner), *anywhere(beyond))
+    stored = [Read(value, at)] if value in k.results and not beyond else []
     for part in walk(trace(k, value, at), *stored):
         match part:
             case Read(source, place):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from fusewright.codegen.function import Function
 from fusewright.codegen.memory import CACHE_LINE, Pointer
 from fusewright.codegen.targets import Target
-from fusewright.codegen.vector import I32, I64, Vec
+from fusewright.codegen.vector import I32, I64, Vec, computed
 from fusewright.ir import dims
 from fusewright.ir.dims import Dim, Size
 from fusewright.ir.expr import Index, Lookup, flatten, unflatten
@@ -64,9 +64,11 @@ class Kernel(Function):
         results: Sequence[Value],
         estimate: Callable[[Size], int],
         pitch: Callable[[Value], Size],
+        stored: Callable[[Value], DType] = lambda value: value.dtype,
     ) -> None:
         super().__init__(target, [None, None, I64, None])
         self.results, self.estimate = results, estimate
+        self._stored = stored
         self.pitch = pitch
         """How many elements apart the rows of a tensor lie in memory."""
         self.pointwise = {node for node in nodes if node.op.formula or node.op.index}
@@ -109,7 +111,7 @@ class Kernel(Function):
             with self._hoisted(frozenset()):
                 self.arguments.append(value)
                 base = self._base(self._next_cell())
-                self._buffers[value] = (base + self._next_cell()).of(value.dtype)
+                self._buffers[value] = (base + self._next_cell()).of(self._stored(value))
         return self._buffers[value]
 
     def offset(self, value: Value, at: Index) -> Size:
@@ -120,6 +122,7 @@ class Kernel(Function):
 
     def scratch(self, dtype: DType, count: Size) -> Pointer:
         """Memory that belongs to the running thread."""
+        dtype = computed(dtype)
         start: Pointer = self.parameters[3] + self.scratch_bytes
         self.scratch_bytes += dims.ceildiv(count * dtype.itemsize, CACHE_LINE) * CACHE_LINE
         return start.of(dtype)
@@ -189,9 +192,11 @@ class Kernel(Function):
             with self.when(self.less(0, rest)):
                 yield self.span(start + whole * lanes, lanes, rest)
 
-    def lanes_for(self, length: Size) -> int:
-        """A full vector, unless a narrower one covers all of `length`."""
-        return min(self.target.lanes, 1 << max(dims.bounds(length)[1] - 1, 0).bit_length())
+    def lanes_for(self, length: Size, vectors: int = 1) -> int:
+        """The lanes of `vectors` registers, unless fewer cover all of `length`."""
+        return min(
+            vectors * self.target.lanes, 1 << max(dims.bounds(length)[1] - 1, 0).bit_length()
+        )
 
     def report(self, lookup: Lookup, index: Vec) -> None:
         status = self._base(STATUS).of(I64)

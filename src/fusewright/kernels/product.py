@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 from fusewright.codegen.memory import Pointer
-from fusewright.codegen.vector import I64
+from fusewright.codegen.vector import F16, F32, I64
 from fusewright.ir import dims
 from fusewright.ir.dims import Size
 from fusewright.ir.expr import Index, Read, broadcast_index, flatten, unflatten
 from fusewright.kernels.elements import element, finish, linear, prefetch_row, trace
 from fusewright.kernels.kernel import THREADS, Kernel, Span, share
 from fusewright.kernels.tile import Tile
+from fusewright.ops.packed import cell_length, is_pointwise_conv
 from fusewright.ops.window import window_axes
 
+MOST_UNROLLED_TAPS = 9
 TASK_FLOPS = 1 << 18
 """Below this, a task is not worth handing to another thread."""
 
@@ -40,7 +43,7 @@ class Product:
 
 def tile_of(k: Kernel) -> Tile:
     panels = k.anchor.inputs[1]
-    return Tile.of_width(k.target, panels.dtype, dims.static(panels.shape[-1:])[0])
+    return Tile.of_panels(k.target, k.buffer(panels).dtype, dims.static(panels.shape[-1:])[0])
 
 
 def _row_blocks(k: Kernel, p: Product, tile: Tile, tiles: Size, panels: Size) -> tuple[Size, int]:
@@ -49,7 +52,7 @@ def _row_blocks(k: Kernel, p: Product, tile: Tile, tiles: Size, panels: Size) ->
     A panel is fetched once for each block, so large weights want tall blocks. Small ones stay in
     cache anyway, and short blocks then keep the left operand there too.
     """
-    weight_bytes = k.estimate(p.taps * p.depth * panels) * tile.width * tile.dtype.itemsize
+    weight_bytes = k.estimate(p.taps * p.depth * panels) * tile.row_bytes
     most = (96 if 2 * weight_bytes <= k.target.cache_bytes else 288) // tile.rows
     needed = dims.ceildiv(tiles, most)
     others = p.batches * panels
@@ -64,9 +67,13 @@ def _row_blocks(k: Kernel, p: Product, tile: Tile, tiles: Size, panels: Size) ->
     ), most
 
 
+def _chunk_steps(k: Kernel, tile: Tile) -> int:
+    return k.target.cache_bytes // 4 // (tile.width * tile.dtype.itemsize)
+
+
 def _chunks(k: Kernel, p: Product, tile: Tile) -> tuple[Size, Size]:
     """Into how many runs to cut the taps and the depth, so that a piece of a panel stays cached."""
-    steps = k.target.cache_bytes // 4 // (tile.width * tile.dtype.itemsize)
+    steps = _chunk_steps(k, tile)
     if dims.proves_at_most(p.depth, steps):
         return math.ceil(p.taps / (steps // max(dims.bounds(p.depth)[1], 1))), 1
     return p.taps, dims.maximum(dims.ceildiv(p.depth, steps), 1)
@@ -74,11 +81,12 @@ def _chunks(k: Kernel, p: Product, tile: Tile) -> tuple[Size, Size]:
 
 def multiply(k: Kernel, p: Product) -> None:
     tile = tile_of(k)
+    k.flops = 2 * p.batches * p.rows * p.taps * p.depth * p.columns
+    p = replace(p, depth=p.depth // cell_length(tile.weights))
     tiles, panels = dims.ceildiv(p.rows, tile.rows), dims.ceildiv(p.columns, tile.width)
     blocks, most_tiles = _row_blocks(k, p, tile, tiles, panels)
     tap_chunks, depth_chunks = _chunks(k, p, tile)
     chunks, tile_size = tap_chunks * depth_chunks, tile.rows * tile.width
-    k.flops = 2 * p.batches * p.rows * p.taps * p.depth * p.columns
 
     batch, block, panel = k.task(p.batches, blocks, panels)
     table = k.scratch(I64, p.taps * tile.rows)
@@ -95,19 +103,23 @@ def multiply(k: Kernel, p: Product) -> None:
         first_step, depth = map(k.settle, share(p.depth, depth_chunks, depth_chunk))
         right = (
             k.buffer(k.anchor.inputs[1])
-            + (steps_before + first_tap * p.depth + first_step) * tile.width
+            + (steps_before + first_tap * p.depth + first_step) * tile.row_length
         )
         last = k.less(chunks - 2, chunk)
         for t, offset, height in k.shares(block_rows, tile_count):
             first_row = block_start + offset
             with k.loop(height) as r:
                 for tap, pointer in p.left(batch, first_row + r, r):
-                    (table + (tap * tile.rows + r)).store_pointer(pointer + first_step)
+                    half = pointer.dtype == F16
+                    cells = pointer if half else pointer.of(tile.dtype)
+                    (table + (tap * tile.rows + r)).store_pointer(cells + first_step)
                 with k.when(last):
                     prefetch_row(k, top + first_row + r, left + column, tile.width)
             out = sums if chunks == 1 else sums + t * tile_size
-            ahead = tile.spread(right + taps * depth * tile.width, taps * depth, t, tile_count)
+            ahead = tile.spread(right + taps * depth * tile.row_length, taps * depth, t, tile_count)
             entries = table + first_tap * tile.rows
+            if half:
+                _widen_rows(k, tile, entries, height, taps, depth)
             tile.multiply(
                 k,
                 out,
@@ -121,6 +133,19 @@ def multiply(k: Kernel, p: Product) -> None:
             )
             with k.when(last):
                 finish_tile(k, tile, out, top + first_row, height, left, column, p.columns)
+
+
+def _widen_rows(
+    k: Kernel, tile: Tile, entries: Pointer, rows: Size, taps: Size, depth: Size
+) -> None:
+    """Point the table at float32 copies of its float16 rows."""
+    copies = k.scratch(F32, tile.rows * _chunk_steps(k, tile))
+    with grid(k, [taps, rows]) as (tap, r):
+        entry, copy = entries + (tap * tile.rows + r), copies + (r * taps + tap) * depth
+        source = entry.load_pointer(F16)
+        for span in k.spans(depth, lanes=tile.lanes):
+            (copy + span.start).store(span.load(source + span.start), span.mask)
+        entry.store_pointer(copy)
 
 
 def panel_spans(k: Kernel, tile: Tile, start: Size, columns: Size) -> Iterator[Span]:
@@ -168,8 +193,10 @@ def matmul(k: Kernel) -> None:
         yield 0, _row_of(k, at, staged and staged + place * depth)
 
     def panel_set(batch: Size) -> Size:
+        if not stacked:
+            return 0
         at = broadcast_index(unflatten(batch, batch_shape), tuple(batch_shape), panels.shape[:-3])
-        return flatten(at, panels.shape[:-3]) if stacked else 0
+        return flatten(at, panels.shape[:-3])
 
     count = dims.prod(batch_shape)
     batches, rows = (count, rows) if stacked else (1, count * rows)
@@ -199,35 +226,43 @@ def grid(k: Kernel, counts: Sequence[Size]) -> Iterator[Index]:
         yield tuple(loops.enter_context(k.loop(count)) for count in counts)
 
 
+def _padding(k: Kernel, length: int) -> Pointer:
+    """What a tap outside the image reads."""
+    x, _, *fill = k.anchor.inputs
+    if not fill:
+        return k.zeros(k.buffer(x).dtype, length)
+    row = k.scratch(x.dtype, length + 64)
+    for span in k.spans(-(-length // 64) * 64, lanes=4 * k.target.lanes):
+        (row + span.start).store(element(k, fill[0], (), span))
+    return row
+
+
 def conv(k: Kernel) -> None:
     """A group is a batch, and each pixel of the result is a row."""
     x, attrs = k.anchor.inputs[0], k.anchor.attrs
+    if is_pointwise_conv(k.anchor):
+        matmul(k)
+        return
     filters, channels, *kernel = attrs["filters"]
     axes = window_axes(x.shape[1:-1], kernel, **attrs)
     pixels, each = k.anchor.output.shape[:-1], filters // attrs["group"]
-    inner = axes[-1]
+    inner, depth = axes[-1], channels
     # Where neighbouring pixels are neighbours in memory, a row of the window is one long tap.
     if (inner.dilation, inner.before, inner.after, k.pitch(x)) == (1, 0, 0, channels):
         kernel[-1], depth = 1, kernel[-1] * channels
-    else:
-        depth = channels
+    padding = _padding(k, depth)
 
     def left(group: Size, row: Size, place: Size) -> Iterator[tuple[Size, Pointer]]:
         image, *pixel = unflatten(row, pixels)
-        with grid(k, kernel) as tap:
-            source = [axis.source(i, j) for axis, i, j in zip(axes, pixel, tap, strict=True)]
-            pointer = k.at(x, image, *source, group * channels)
-            for axis, position in zip(axes, source, strict=True):
-                if (axis.before, axis.after) != (0, 0):
-                    pointer = pointer.otherwise(
-                        k.inside(position, axis.size), k.zeros(x.dtype, depth)
-                    )
-            yield flatten(tap, kernel), pointer
+        few = math.prod(kernel) <= MOST_UNROLLED_TAPS
+        with grid(k, [] if few else kernel) as looped:
+            for tap in itertools.product(*map(range, kernel)) if few else [looped]:
+                source = [axis.source(i, j) for axis, i, j in zip(axes, pixel, tap, strict=True)]
+                pointer = k.at(x, image, *source, group * channels)
+                for axis, position in zip(axes, source, strict=True):
+                    if (axis.before, axis.after) != (0, 0):
+                        pointer = pointer.otherwise(k.inside(position, axis.size), padding)
+                yield flatten(tap, kernel), pointer
 
-    rows, taps = dims.prod(pixels), math.prod(kernel)
-    multiply(
-        k,
-        Product(
-            attrs["group"], rows, taps, depth, each, left, lambda g: g, lambda g: (0, g * each)
-        ),
-    )
+    sizes = attrs["group"], dims.prod(pixels), math.prod(kernel), depth, each
+    multiply(k, Product(*sizes, left, panels=lambda g: g, corner=lambda g: (0, g * each)))

@@ -42,7 +42,10 @@ def reduce(k: Kernel) -> None:
     split = x.rank - (inner_axes(k, x, trailing) if trailing else min(x.rank, 1))
     inner = x.shape[split:]
     walked = [size if axis in axes else 1 for axis, size in enumerate(x.shape[:split])]
-    length, lanes = dims.prod(inner), k.lanes_for(dims.prod(inner))
+    length = dims.prod(inner)
+    # Several registers side by side hide the latency of adding to a total.
+    roomy = trailing and k.estimate(length) >= 16 * k.target.lanes
+    lanes = k.lanes_for(length, 16 // max(dtype.itemsize, 4) if roomy else 1)
 
     def add(total: Variable, row: Size, step: Size, span: Span) -> None:
         outer = zip(unflatten(row, kept[:split]), unflatten(step, walked), strict=True)

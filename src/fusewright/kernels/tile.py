@@ -12,36 +12,46 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from fusewright.codegen.dot import I8, I16, dot_pairs, dot_quads
 from fusewright.codegen.function import Function
 from fusewright.codegen.memory import CACHE_LINE, Pointer, Variable
 from fusewright.codegen.object_code import Module
 from fusewright.codegen.targets import Target
-from fusewright.codegen.vector import F32, F64, I64, U8, fma
+from fusewright.codegen.vector import F16, F32, F64, I32, I64, U8, computed, fma
 from fusewright.ir import dims
 from fusewright.ir.dims import Size
 from fusewright.ir.op import DType
 from fusewright.kernels.kernel import Kernel
+from fusewright.ops.packed import cell_length
+
+WEIGHTS = (F32, F16, F64, I8, I16, I32, I64)
 
 
 @dataclass(frozen=True)
 class Tile:
-    dtype: DType
+    """Depth is counted in cells: a cell is as wide as a sum, and holds 1, 2 or 4 numbers."""
+
+    weights: DType
     lanes: int
     vectors: int
     rows: int
 
     @classmethod
-    def of_width(cls, target: Target, dtype: DType, width: int) -> Tile:
-        lanes = target.lanes * 4 // dtype.itemsize
-        return cls(dtype, lanes, width // lanes, target.tile_rows[width // lanes - 1])
+    def of_panels(cls, target: Target, weights: DType, row_length: int) -> Tile:
+        return next(t for t in cls.choices(target, weights) if t.row_length == row_length)
 
     @classmethod
-    def choices(cls, target: Target, dtype: DType) -> list[Tile]:
-        lanes = target.lanes * 4 // dtype.itemsize
-        return [cls(dtype, lanes, i + 1, rows) for i, rows in enumerate(target.tile_rows)]
+    def choices(cls, target: Target, weights: DType) -> list[Tile]:
+        lanes = target.lanes * 4 // max(weights.itemsize, 4)
+        in_one_step = weights.kind == "f" or target.byte_dot in ("unsigned", "signed")
+        spare = 1 if in_one_step else 3 if weights == I8 else 2
+        return [
+            cls(weights, lanes, n, min(rows, (target.registers - n - spare) // n))
+            for n, rows in enumerate(target.tile_rows, start=1)
+        ]
 
     @classmethod
-    def best(cls, target: Target, dtype: DType, columns: int) -> Tile:
+    def best(cls, target: Target, weights: DType, columns: int) -> Tile:
         """The shape that wastes the least on a result with this many columns."""
 
         def cost(tile: Tile) -> float:
@@ -49,15 +59,29 @@ class Tile:
             padded = -(-max(columns, 1) // tile.width) * tile.width
             return padded * (max(products, loads * 1.2) + 0.1 * loads) / products
 
-        return min(cls.choices(target, dtype), key=cost)
+        return min(cls.choices(target, weights), key=cost)
 
     @property
     def width(self) -> int:
         return self.lanes * self.vectors
 
     @property
+    def dtype(self) -> DType:
+        """That of the sums, and of the left operand's cells."""
+        return I32 if self.weights in (I8, I16) else computed(self.weights)
+
+    @property
+    def row_length(self) -> int:
+        """How many weights of a panel one step uses."""
+        return self.width * cell_length(self.weights)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.row_length * self.weights.itemsize
+
+    @property
     def name(self) -> str:
-        return f"tile_{self.dtype.name}_{self.vectors}"
+        return f"tile_{self.weights.name}_{self.vectors}"
 
     def multiply(
         self,
@@ -83,8 +107,7 @@ class Tile:
 
     def spread(self, block: Pointer, steps: Size, tile: Size, tiles: Size) -> tuple[Pointer, Size]:
         """The part of a panel's `block` that one of `tiles` tiles of `steps` steps prefetches."""
-        row_bytes = self.width * self.dtype.itemsize
-        stride = dims.minimum(dims.ceildiv(row_bytes, tiles), CACHE_LINE)
+        stride = dims.minimum(dims.ceildiv(self.row_bytes, tiles), CACHE_LINE)
         return block.of(U8) + tile * steps * stride, stride
 
 
@@ -98,7 +121,8 @@ def _places(
 
 def library(target: Target, name: str) -> Module:
     """The routine with this name, for any number of rows up to the tile's."""
-    tile = next(t for dtype in (F32, F64) for t in Tile.choices(target, dtype) if t.name == name)
+    tile = next(t for dtype in WEIGHTS for t in Tile.choices(target, dtype) if t.name == name)
+    add_product = {I8: dot_quads, I16: dot_pairs}.get(tile.weights, lambda t, a, b: fma(a, b, t))
     f = Function(target, [None, None, None, I64, I64, I64, I64, I64, None, I64])
     out, table, panel, *sizes, ahead, stride = f.parameters
     depth, taps, rows, resume, pitch = (f.name(size, 0) for size in sizes)
@@ -108,7 +132,10 @@ def library(target: Target, name: str) -> Module:
         with f.when(f.less(0, resume)):
             for total, place in _places(f, tile, sums, out, pitch):
                 total.set(place.load(tile.lanes))
-        right, later = f.cursor(panel.of(tile.dtype)), f.cursor(ahead)
+        right, later = (
+            f.cursor(panel.of(F16 if tile.weights == F16 else tile.dtype)),
+            f.cursor(ahead),
+        )
         with f.loop(taps) as tap:
             entries = table.of(I64) + tap * tile.rows
             left = [(entries + r).load_pointer(tile.dtype) for r in range(height)]
@@ -123,7 +150,7 @@ def library(target: Target, name: str) -> Module:
                         for r in range(height):
                             a = (left[r] + d + step).load().splat(tile.lanes)
                             for v in range(tile.vectors):
-                                sums[r, v].set(fma(a, b[v], sums[r, v].get()))
+                                sums[r, v].set(add_product(sums[r, v].get(), a, b[v]))
         for total, place in _places(f, tile, sums, out, pitch):
             place.store(total.get())
     module = Module(target)

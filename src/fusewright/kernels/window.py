@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from fusewright.codegen import vector_math
 from fusewright.codegen.memory import Variable
-from fusewright.codegen.vector import I32, Vec, fma, where
+from fusewright.codegen.vector import I32, Vec, fma
 from fusewright.ir import dims
 from fusewright.ir.dims import Size
 from fusewright.ir.expr import Index, unflatten
-from fusewright.kernels.elements import finish
+from fusewright.kernels.elements import element, finish
 from fusewright.kernels.kernel import Kernel, Span
 from fusewright.kernels.product import grid
 from fusewright.ops.reduction import extreme
@@ -44,12 +44,9 @@ def _slide(
     pixels = _pixels_together(k, inner, width)
     unrolled = inner.taps if inner.taps <= MOST_UNROLLED_TAPS else 1
     reach = (pixels - 1) * inner.stride + inner.span
-    lanes = k.lanes_for(channels)
-    staged = (
-        k.stack(x.dtype, pixels, lanes)
-        if x.dtype.kind != "b"
-        else k.stack(x.dtype, 8 * pixels, lanes)
-    )
+    bytes_only = x.dtype.itemsize == 1 and k.results[0].dtype.itemsize == 1
+    lanes = k.lanes_for(channels, 4 if bytes_only else 1)
+    staged = k.stack(x.dtype, pixels, lanes)
 
     def accumulate(
         totals: list[Variable], at: Index, tap: Index, start: Size, span: Span, edge: bool
@@ -62,17 +59,11 @@ def _slide(
                 for j in range(unrolled):
                     under.setdefault(i * inner.stride + j * inner.dilation, []).append((i, j))
             origin = start + first * inner.dilation
-            line = k.at(x, *at, origin, span.start)
             for offset, uses in sorted(under.items()):
-                pointer = line + offset * k.pitch(x)
-                if edge:
-                    valid = k.inside(origin + offset, inner.size)
-                    loaded = span.load(pointer.otherwise(valid, k.zeros(x.dtype, lanes)))
-                    loaded = where(valid, loaded, neutral) if neutral else loaded
-                else:
-                    loaded = span.load(pointer)
-                for i, j in uses:
-                    totals[i].set(combine(totals[i].get(), loaded, weights[j]))
+                with k.when(k.inside(origin + offset, inner.size)) if edge else nullcontext():
+                    loaded = element(k, x, (*at, origin + offset, span.position), span)
+                    for i, j in uses:
+                        totals[i].set(combine(totals[i].get(), loaded, weights[j]))
 
     work = dims.maximum(pixels * channels * math.prod(axis.taps for axis in axes), 1)
     groups = dims.ceildiv(width, pixels)
@@ -96,9 +87,8 @@ def _slide(
                     accumulate(totals, (image, *source), tap, start, span, not interior)
             for i, total in enumerate(totals):
                 (staged + i * lanes).store(total.get())
-            with k.loop(
-                pixels if width % pixels == 0 else dims.minimum(pixels, width - first_pixel)
-            ) as i:
+            count = pixels if width % pixels == 0 else dims.minimum(pixels, width - first_pixel)
+            with k.loop(count) as i:
                 result = conclude((staged + i * lanes).load(lanes), (*place, first_pixel + i))
                 finish(k, line * width + first_pixel + i, span, result)
 
@@ -124,7 +114,7 @@ def average_pool(k: Kernel) -> None:
 
     def counted(axis: Axis, output: Size) -> Size:
         """How many taps of one window count along one axis."""
-        padded = -axis.before, axis.size + axis.after
+        padded: tuple[Size, Size] = -axis.before, axis.size + axis.after
         low, high = padded if k.anchor.attrs["count_include_pad"] else (0, axis.size)
         if not axis.ceil_mode and (low, high) == padded:
             return axis.taps

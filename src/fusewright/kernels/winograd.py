@@ -30,6 +30,7 @@ class _Winograd:
     def __init__(self, k: Kernel) -> None:
         self.k, self.tile = k, tile_of(k)
         self.x, self.panels, self.taps = k.anchor.inputs
+        self.stored = k.buffer(self.x).dtype
         self.tall, self.wide = k.anchor.attrs["patch"]
         self.channels, self.filters = dims.static(self.taps.shape[1:])
         self.side, self.points = self.wide + 2, (self.tall + 2) * (self.wide + 2)
@@ -79,13 +80,15 @@ class _Winograd:
             within = k.inside(y + i - top, x.shape[1])
             for j in range(self.side):
                 valid = within & k.inside(z + j - left, x.shape[2])
-                pixel = (line + j * k.pitch(x)).otherwise(valid, k.zeros(F32, self.channels))
+                pixel = (line + j * k.pitch(x)).otherwise(
+                    valid, k.zeros(self.stored, self.channels)
+                )
                 (self.pixels + (i * self.side + j)).store_pointer(pixel)
 
     def transform_in(self, patch: Size) -> None:
         for span in self.k.spans(self.channels, lanes=self.tile.lanes):
             rows = (
-                [span.load((self.pixels + n).load_pointer(F32) + span.start) for n in row]
+                [span.load((self.pixels + n).load_pointer(self.stored) + span.start) for n in row]
                 for row in self.point_rows()
             )
             for point, value in both_axes(into_domain, rows):
@@ -155,7 +158,7 @@ class _Winograd:
             for span in panel_spans(k, tile, column, self.filters):
                 total = k.variable(k.constant(0, F32, tile.lanes))
                 with grid(k, [3, 3, self.channels]) as (a, b, c):
-                    pixel = (self.pixels + ((i + a) * self.side + j + b)).load_pointer(F32)
+                    pixel = (self.pixels + ((i + a) * self.side + j + b)).load_pointer(self.stored)
                     weights = span.load(k.at(self.taps, a * 3 + b, c, span.start))
                     total.set(fma((pixel + c).load(), weights, total.get()))
                 place = (i * self.wide + j) * tile.width + span.start - column

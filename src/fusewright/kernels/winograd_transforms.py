@@ -52,7 +52,7 @@ def out_of_domain(m: Sequence[Vec]) -> list[Vec]:
 def both_axes(
     transform: Callable[[Sequence[Vec]], list[Vec]], grid: Iterator[Sequence[Vec]]
 ) -> Iterator[tuple[int, Vec]]:
-    """Transform the rows of `grid`, then its columns. Yields each result and its row-major place."""
+    """Transform the rows of `grid`, then its columns. Yields results by row-major place."""
     rows = [transform(row) for row in grid]
     for j, column in enumerate(zip(*rows, strict=True)):
         for i, value in enumerate(transform(column)):

@@ -26,6 +26,11 @@ def same_dtype(c: Checks, *values: Value, **_: Any) -> DType:
     return values[0].dtype
 
 
+def _numeric(c: Checks, *values: Value, **_: Any) -> DType:
+    c.require(same_dtype(c, *values) != BOOL, "its inputs must be numbers, not bool")
+    return values[0].dtype
+
+
 def _predicate(c: Checks, *values: Value, **_: Any) -> DType:
     same_dtype(c, *values)
     return BOOL
@@ -44,7 +49,7 @@ def _selected(c: Checks, condition: Value, x: Value, y: Value) -> DType:
 def elementwise(
     name: str,
     formula: Callable[..., Any],
-    dtype: Callable[..., DType] = same_dtype,
+    dtype: Callable[..., DType] = _numeric,
     on_sizes: Callable[..., Size | None] | None = None,
     **rules: Any,
 ) -> Op:
@@ -142,9 +147,9 @@ elementwise("Div", lambda m, x, y: m.divide(x, y), on_sizes=_truncating_div)
 elementwise(
     "Mod", lambda m, x, y, *, fmod: m.fmod(x, y) if fmod else m.mod(x, y), on_sizes=_remainder
 )
-elementwise("Pow", lambda m, x, y: m.power(x, y), lambda c, x, y: x.dtype)
-elementwise("Min", lambda m, x, y: m.minimum(x, y), on_sizes=dims.minimum, commutative=True)
-elementwise("Max", lambda m, x, y: m.maximum(x, y), on_sizes=dims.maximum, commutative=True)
+elementwise("Pow", lambda m, x, y: m.power(x, y), lambda c, x, y: _numeric(c, x))
+elementwise("Min", lambda m, x, y: m.minimum(x, y), same_dtype, on_sizes=dims.minimum, commutative=True)
+elementwise("Max", lambda m, x, y: m.maximum(x, y), same_dtype, on_sizes=dims.maximum, commutative=True)
 elementwise("Clip", _clip, on_sizes=dims.clamp)
 elementwise("Neg", lambda m, x: -x, on_sizes=lambda a: -a)
 elementwise("Abs", lambda m, x: abs(x), on_sizes=lambda a: dims.maximum(a, -a))

@@ -50,6 +50,16 @@ class NumpyMath:
         return limited.astype(dtype)
 
     @staticmethod
+    def saturate(x: Array, dtype: DType) -> Any:
+        """A whole number as the nearest one that `dtype` holds. NaN becomes the lowest."""
+        limits = np.iinfo(dtype)
+        return np.fmin(np.fmax(precise(x), limits.min), limits.max).astype(dtype)
+
+    @staticmethod
+    def rint(x: Array) -> Any:
+        return np.rint(x) if is_float(x.dtype) else x
+
+    @staticmethod
     def divide(x: Array, y: Array) -> Any:
         """Integers are divided exactly and rounded towards zero. Dividing one by 0 gives 0."""
         return x / y if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y

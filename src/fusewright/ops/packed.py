@@ -8,35 +8,55 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from fusewright.ir import dims
 from fusewright.ir.builder import Builder
 from fusewright.ir.dims import Size
-from fusewright.ir.graph import Value
-from fusewright.ir.op import define
+from fusewright.ir.graph import Node, Value
+from fusewright.ir.op import DType, define
 
 
-def _swap(b: Builder, x: Value) -> Value:
-    """Exchange the two axes before the last."""
-    return b.Transpose(x, perm=(*range(x.rank - 3), x.rank - 2, x.rank - 3, x.rank - 1))
+def cell_length(dtype: DType) -> int:
+    """How many neighbours along the summed axis share one lane."""
+    return 4 // dtype.itemsize if dtype in (np.int8, np.int16) else 1
 
 
 def pack(b: Builder, matrix: Value, width: int) -> Value:
-    """[..., K, N] as panels [..., ceil(N / width), K, width]; the last is filled with zeros."""
-    *outer, columns = matrix.shape
-    panels = dims.ceildiv(columns, width)
+    """[..., K, N] as panels [..., ceil(N / width), K / cell, width * cell], padded with zeros."""
+    *batch, depth, columns = matrix.shape
+    panels, cell, n = dims.ceildiv(columns, width), cell_length(matrix.dtype), len(batch)
     if panels * width != columns:
-        zeros = [0] * len(outer)
+        zeros = [0] * (n + 1)
         spare = dims.within(panels * width - columns, 0, width - 1)
         matrix = b.Pad(matrix, 0, before=[*zeros, 0], after=[*zeros, spare], mode="constant")
-    return _swap(b, b.Reshape(matrix, shape=(*outer, panels, width)))
+    split = b.Reshape(matrix, shape=(*batch, depth // cell, cell, panels, width))
+    moved = b.Transpose(split, perm=(*range(n), n + 2, n, n + 3, n + 1))
+    return b.Reshape(moved, shape=(*batch, panels, depth // cell, width * cell))
 
 
 def unpack(b: Builder, panels: Value, columns: Size) -> Value:
-    *batch, count, depth, width = panels.shape
-    wide = b.Reshape(_swap(b, panels), shape=(*batch, depth, count * width))
-    return b.Slice(
-        wide, starts=[0] * wide.rank, steps=[1] * wide.rank, shape=(*batch, depth, columns)
-    )
+    *batch, count, steps, length = panels.shape
+    cell, n = cell_length(panels.dtype), len(batch)
+    split = b.Reshape(panels, shape=(*batch, count, steps, length // cell, cell))
+    moved = b.Transpose(split, perm=(*range(n), n + 1, n + 3, n, n + 2))
+    wide = b.Reshape(moved, shape=(*batch, steps * cell, count * (length // cell)))
+    shape = (*wide.shape[:-1], columns)
+    return b.Slice(wide, starts=[0] * wide.rank, steps=[1] * wide.rank, shape=shape)
+
+
+def is_pointwise_conv(node: Node) -> bool:
+    """Whether the node is a convolution that is just a matrix product over its pixels."""
+    attrs = node.attrs
+    if node.op.name != "packed_conv" or attrs["group"] != 1:
+        return False
+    return {*attrs["filters"][2:], *attrs["strides"]} == {1} and set(attrs["pads"]) == {0}
+
+
+def _summed(b: Builder, x: Value) -> Value:
+    """Narrow integers are multiplied and added in 32 bits."""
+    narrow = x.dtype.kind in "iu" and x.dtype.itemsize < 4
+    return b.Cast(x, to=np.dtype(np.int32)) if narrow else x
 
 
 def pack_filters(b: Builder, w: Value, group: int, width: int) -> Value:
@@ -46,11 +66,20 @@ def pack_filters(b: Builder, w: Value, group: int, width: int) -> Value:
     return pack(b, b.Reshape(grouped, shape=(group, taps * w.shape[1], each)), width)
 
 
-def _expand_conv(b: Builder, x: Value, panels: Value, *, filters: Any, **attrs: Any) -> Value:
+def _expand_conv(
+    b: Builder, x: Value, panels: Value, *fill: Value, filters: Any, **attrs: Any
+) -> Value:
+    """`fill` is what the padding holds, if not 0."""
+    if fill:
+        pads, rank = attrs["pads"], x.rank - 2
+        x = b.Pad(
+            x, *fill, before=(0, *pads[:rank], 0), after=(0, *pads[rank:], 0), mode="constant"
+        )
+        attrs["pads"] = [0] * len(pads)
     group, each = attrs["group"], filters[0] // attrs["group"]
     shape = (group, dims.prod(filters[2:]), filters[1], each)
     grouped = b.Transpose(b.Reshape(unpack(b, panels, each), shape=shape), perm=(0, 3, 2, 1))
-    return b.conv_nhwc(x, b.Reshape(grouped, shape=filters), **attrs)
+    return b.conv_nhwc(_summed(b, x), _summed(b, b.Reshape(grouped, shape=filters)), **attrs)
 
 
 def _expand_depthwise(b: Builder, x: Value, w: Value, **attrs: Any) -> Value:
@@ -61,7 +90,7 @@ def _expand_depthwise(b: Builder, x: Value, w: Value, **attrs: Any) -> Value:
 
 
 def _expand_matmul(b: Builder, a: Value, panels: Value, *, columns: Size) -> Value:
-    return b.MatMul(a, unpack(b, panels, columns))
+    return b.MatMul(_summed(b, a), _summed(b, unpack(b, panels, columns)))
 
 
 PACKED = {

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,7 @@ class Axis:
     dilation: int
     before: Size
     after: Size
+    _: KW_ONLY
     ceil_mode: bool = False
 
     @property
@@ -68,7 +69,7 @@ def window_axes(
 ) -> list[Axis]:
     rank = len(sizes)
     fields = zip(sizes, kernel_shape, strides, dilations, pads[:rank], pads[rank:], strict=True)
-    return [Axis(*axis, bool(ceil_mode)) for axis in fields]
+    return [Axis(*axis, ceil_mode=bool(ceil_mode)) for axis in fields]
 
 
 def _check_window(c: Checks, x: Value, kernel_shape: Shape, **attrs: Any) -> Shape:

@@ -8,7 +8,7 @@ into the loads of the group that reads them, or form groups with no anchor.
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from fusewright.ir import dims
@@ -16,6 +16,7 @@ from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.rebuild import splice
 from fusewright.ops.fused import FAMILIES, GROUPS, is_group
+from fusewright.ops.packed import is_pointwise_conv
 from fusewright.passes.pipeline import Context, Pass
 
 MAX_NODES = 48
@@ -83,7 +84,9 @@ def _epilogue(graph: Graph, anchor: Node, order: dict[Node, int], free: set[Node
             heapq.heappop(waiting)
         nodes.append(node)
         inside.add(node.output)
-        if not waiting and node.op.formula:
+        # Bytes are better stored as they are, and widened by whoever reads them.
+        widened = _is_widening(node) and None not in graph.users[node.output]
+        if not waiting and node.op.formula and not widened:
             length = len(nodes)
         for user in graph.users[node.output]:
             heapq.heappush(waiting, order[user] if user else len(order))
@@ -115,10 +118,8 @@ class _Group:
     results: list[Value]
     anchor: Node | None = None
     paths: dict[Value, set[Path]] = field(default_factory=dict)
-    direct: set[Value] = field(default_factory=set)
-    """Values that the anchor needs in memory."""
-    strided: set[Value] = field(default_factory=set)
-    """Values that the anchor reads through pointers to whole rows."""
+    limits: dict[Value, set[Callable[[Node], bool]]] = field(default_factory=dict)
+    """For values that the anchor reads many times: which nodes are cheap enough to repeat."""
 
     def note_reads(self, node: Node, paths: set[Path]) -> None:
         for position, value in enumerate(node.inputs):
@@ -129,16 +130,19 @@ class _Group:
         self.anchor, family = node, FAMILIES[node.op.name]
         for position, value in enumerate(node.inputs):
             self.paths.setdefault(value, set()).add(((node, position),))
-            if family == "matmul" and position == 0:
-                self.strided.add(value)
+            if position == 0 and (family == "matmul" or is_pointwise_conv(node)):
+                self.limit(value, _is_row_view_or_scaling)
+            elif position == 0 and (family == "pool" or node.op.name == "depthwise_conv"):
+                self.limit(value, _is_widening)
             elif family in ("matmul", "conv", "pool"):
-                self.direct.add(value)
+                self.limit(value, lambda node: False)
+
+    def limit(self, value: Value, *tests: Callable[[Node], bool]) -> None:
+        self.limits.setdefault(value, set()).update(tests)
 
     def accepts(self, node: Node) -> bool:
         value = node.output
-        if len(self.nodes) >= MAX_NODES or value in self.direct:
-            return False
-        if value in self.strided and not _is_row_view(node):
+        if len(self.nodes) >= MAX_NODES or not all(ok(node) for ok in self.limits.get(value, ())):
             return False
         if node.op.index:
             return len(self.paths[value]) * len(node.inputs) <= max(MAX_READS, len(node.inputs))
@@ -151,8 +155,25 @@ class _Group:
     def absorb(self, node: Node) -> None:
         self.nodes.append(node)
         self.note_reads(node, self.paths[node.output])
-        if node.output in self.strided:
-            self.strided.update(node.inputs)
+        for value in node.inputs:
+            self.limit(value, *self.limits.get(node.output, ()))
+
+
+def _is_widening(node: Node) -> bool:
+    """Whether the node is part of turning bytes into the numbers that they stand for."""
+    if node.op.name == "Sub":
+        return node.output.dtype.kind == "i" and node.inputs[1].size == 1
+    narrow = node.op.name in ("Cast", "DequantizeLinear") and node.inputs[0].dtype.itemsize == 1
+    return narrow and node.inputs[0].data is None
+
+
+def _is_row_view_or_scaling(node: Node) -> bool:
+    """The second is squeeze-and-excite: a computed gate for each image and channel."""
+    if node.op.name != "Mul" or node.output.rank < 3:
+        return _is_row_view(node)
+    return any(
+        x.data is None and x.size == x.shape[0] * x.shape[-1] for x in node.inputs if x.rank > 2
+    )
 
 
 def _is_costly(node: Node) -> bool:
@@ -176,7 +197,14 @@ def _is_row_view(node: Node) -> bool:
 
 def _is_view(node: Node) -> bool:
     """Whether the node is free to repeat in every group that reads it."""
-    return node.op.name in ("Reshape", "Transpose", "Slice", "Expand", "Iota", "Sizes")
+    return node.op.name in (
+        "Reshape",
+        "Transpose",
+        "Slice",
+        "Expand",
+        "Iota",
+        "Sizes",
+    ) or _is_widening(node)
 
 
 def _open_groups(graph: Graph) -> tuple[Graph, list[list[Node]]]:

@@ -82,7 +82,7 @@ def either(*options: Pattern) -> Either:
 
 
 def through(test: Callable[[Node, Value], object], source: Pattern, most: int = 8) -> Through:
-    """`source`, after a chain of up to `most` nodes that pass `test(node, operand on the chain)`."""
+    """`source`, after a chain of up to `most` nodes passing `test(node, operand on the chain)`."""
     return Through(test, source, most)
 
 

@@ -11,6 +11,7 @@ from fusewright.errors import InputError
 from fusewright.ir import dims
 from fusewright.ir.dims import Atom, Size
 from fusewright.ir.graph import Graph, Node
+from fusewright.ir.op import OPS
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Context:
 
     typical: Mapping[Atom, int] = field(default_factory=dict)
     """The likely value of each input symbol. It steers speed and never the result."""
+    precision: str = "fp32"
     can_fuse: Callable[[Node], bool] = lambda node: True
     """Whether the back end can run a node as part of a group."""
     passes: Sequence[Pass] = ()
@@ -61,6 +63,11 @@ class Pass:
     def op_versions(self) -> dict[str, int]:
         entries = (entry.partition("@") for entry in self.written_for.split())
         return {name: int(version or 1) for name, _, version in entries}
+
+    def outdated_ops(self) -> list[str]:
+        """The ops in `written_for` that have changed since, or are gone."""
+        versions = self.op_versions.items()
+        return [name for name, n in versions if name not in OPS or OPS[name].version != n]
 
 
 def in_turn(*parts: Pass) -> Pass:

@@ -34,7 +34,8 @@ def _projection(graph: Graph, node: Node) -> _Projection | None:
             if other.data is not None and other.shape == node.output.shape[-1:]:
                 found = _Projection(node, other, user)
     users = graph.users[found.last.output]
-    return found if all(user and user.op.name == "Reshape" for user in users) else None
+    as_heads = all(user and user.op.name in ("Reshape", "Transpose", "attention") for user in users)
+    return found if as_heads else None
 
 
 def _merged(b: Builder, x: Value, family: Sequence[_Projection]) -> dict[Value, Value]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from fusewright.codegen.object_code import Module, initialize_llvm
+from fusewright.codegen.object_code import Module, initialize_llvm, undefined_symbols
 from fusewright.codegen.targets import Target
 from fusewright.kernels import tile
 
@@ -25,11 +25,13 @@ def _linker() -> Any:
 class Library:
     """Loaded code, which is unloaded when this object is dropped.
 
-    It is linked against `imports` and nothing else. Code that LLVM made call a library function,
-    as it does for an operation that the target lacks, is thereby refused.
+    It may call `imports` and nothing else. LLVM turns an operation that the target lacks into a
+    call to a library, which may be slow or missing, so such code is refused.
     """
 
     def __init__(self, code: bytes, names: Iterable[str], imports: Mapping[str, int]) -> None:
+        if foreign := undefined_symbols(code) - imports.keys():
+            raise RuntimeError(f"generated code calls library functions: {sorted(foreign)}")
         builder = llvm.JITLibraryBuilder().add_object_img(code)
         names = list(names)
         for name in names:

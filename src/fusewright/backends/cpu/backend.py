@@ -17,17 +17,20 @@ from fusewright.ir.graph import Graph, Node
 from fusewright.passes import CLEAN_UP, GROUPING
 from fusewright.passes.layout import CHANNELS_LAST
 from fusewright.passes.pipeline import Context, Pass, run_passes
+from fusewright.passes.quantized import DEQUANTIZE_WEIGHTS, INTEGER
 from fusewright.passes.simplify import MERGE_MOVEMENT
 
 
 class CpuBackend(Backend):
     name = "cpu"
+    precisions = ("fp32", "fp16")
 
     def __init__(self, target: Target | None = None) -> None:
         self.target = target or current_target()
 
     def default_passes(self) -> Sequence[Pass]:
-        return (*CLEAN_UP, CHANNELS_LAST, MERGE_MOVEMENT, winograd(self.target), *GROUPING)
+        layout = CHANNELS_LAST, MERGE_MOVEMENT, winograd(self.target)
+        return (*CLEAN_UP, INTEGER, DEQUANTIZE_WEIGHTS, *layout, *GROUPING)
 
     def pipeline(self, chosen: Sequence[Pass]) -> Sequence[Pass]:
         early = [step for step in chosen if step not in GROUPING]
@@ -38,7 +41,7 @@ class CpuBackend(Backend):
 
     def prepare(self, graph: Graph, *, threads: int, context: Context) -> Program:
         compile_body = functools.partial(self.prepare_body, threads=threads, context=context)
-        return Program(graph, self.target, threads, context.estimate, compile_body)
+        return Program(graph, self.target, threads, context, compile_body)
 
     def prepare_body(self, body: Graph, *, threads: int, context: Context) -> Body:
         inner = replace(context, observe=lambda name, graph: None)

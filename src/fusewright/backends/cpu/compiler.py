@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from fusewright import kernels
+from fusewright.backends.cpu.precision import half_precision
 from fusewright.backends.cpu.storage import Storage
 from fusewright.codegen.object_code import Module
 from fusewright.codegen.targets import Target
+from fusewright.codegen.vector import F16
 from fusewright.ir import dims
 from fusewright.ir.builder import expansion
 from fusewright.ir.dims import Size
 from fusewright.ir.graph import Graph, Node, Value
-from fusewright.ir.op import Array
+from fusewright.ir.op import Array, DType
 from fusewright.kernels.kernel import Kernel
 from fusewright.ops.fused import is_group
+from fusewright.passes.pipeline import Context
 from fusewright.runtime.arena import Lifetime, plan_arena
 from fusewright.runtime.memory import ALIGNMENT, allocate
 from fusewright.runtime.region import Base, Layout, Place, Step
@@ -55,22 +58,18 @@ def _opened(node: Node) -> tuple[list[Node], list[Value]]:
     return nodes, [values[value] for value in body.outputs.values()]
 
 
-def _bytes(value: Value) -> Size:
-    return value.size * value.dtype.itemsize
-
-
-def _gather_weights(constants: Sequence[Value]) -> tuple[Array, dict[Value, int]]:
+def _gather_weights(constants: Mapping[Value, DType]) -> tuple[Array, dict[Value, int]]:
     """One block, in the order of use, so that the next layer's weights follow in memory."""
     offsets, end = {}, 0
-    for value in constants:
+    for value, dtype in constants.items():
         offsets[value] = end
-        end += -(-dims.static([_bytes(value)])[0] // ALIGNMENT) * ALIGNMENT
+        end += -(-dims.static([value.size])[0] * dtype.itemsize // ALIGNMENT) * ALIGNMENT
     block = allocate(end)
     for value, offset in offsets.items():
-        home: Array = np.ndarray(dims.static(value.shape), value.dtype, block, offset)
+        home: Array = np.ndarray(dims.static(value.shape), constants[value], block, offset)
         home[...] = value.data
         home.flags.writeable = False
-        if not value.name:  # One that a pass made: the graph need not keep a second copy.
+        if not value.name and home.dtype == value.dtype:  # A pass made it: keep one copy only.
             value.data = value.known = home
     return block, offsets
 
@@ -79,9 +78,24 @@ def compile_region(
     nodes: Sequence[Node],
     exported: Sequence[Value],
     target: Target,
-    estimate: Callable[[Size], int],
+    context: Context,
 ) -> Compiled:
-    storage, module = Storage(nodes, exported), Module(target)
+    storage, module, estimate = Storage(nodes, exported), Module(target), context.estimate
+    half = half_precision(storage, exported) if context.precision == "fp16" else set()
+
+    def stored(value: Value) -> DType:
+        return F16 if storage[value].root in half else value.dtype
+
+    def kernel_for(parts: list[Node], outer: dict[Value, Value]) -> Kernel:
+        return Kernel(
+            target,
+            parts,
+            list(outer),
+            estimate,
+            lambda value: storage[outer.get(value, value)].pitch,
+            lambda value: stored(outer.get(value, value)),
+        )
+
     generated: list[tuple[Kernel, str, dict[Value, Value]]] = []
     infos = []
     first_use: dict[Value, int] = {}
@@ -91,7 +105,7 @@ def compile_region(
             continue
         parts, results = _opened(node)
         outer = dict(zip(results, node.outputs, strict=True))
-        k = Kernel(target, parts, results, estimate, lambda v, o=outer: storage[o.get(v, v)].pitch)  # type: ignore[misc]
+        k = kernel_for(parts, outer)
         kernels.generate(k)
         for value in k.arguments:
             if isinstance(value, Value):
@@ -104,10 +118,11 @@ def compile_region(
 
     made = {value for node in nodes for value in node.outputs}
     inputs = [value for value in first_use if value not in made and value.data is None]
-    weights, offsets = _gather_weights([value for value in first_use if value.data is not None])
-    inner = [value for value in first_use if value in made and value not in set(exported)]
+    weights, offsets = _gather_weights({v: stored(v) for v in first_use if v.data is not None})
+    hidden = made.difference(exported)
+    inner = [value for value in first_use if value in hidden]
     slot_of, slots = plan_arena(
-        [Lifetime(_bytes(v), first_use[v], last_use[v]) for v in inner], estimate
+        [Lifetime(v.size * stored(v).itemsize, first_use[v], last_use[v]) for v in inner], estimate
     )
     homes = {
         **{value: Place(Base.WEIGHTS, offset) for value, offset in offsets.items()},
@@ -118,7 +133,7 @@ def compile_region(
     def place(value: Value) -> Place:
         view = storage[value]
         home = homes[view.root]
-        return Place(int(home.base), home.offset + view.offset * value.dtype.itemsize, home.slot)
+        return Place(int(home.base), home.offset + view.offset * stored(value).itemsize, home.slot)
 
     steps = tuple(
         Step(

@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,12 +18,16 @@ from fusewright.backends.cpu.support import is_native
 from fusewright.codegen.targets import Target
 from fusewright.errors import IndexRangeError
 from fusewright.ir import dims
-from fusewright.ir.dims import Atom, Size
+from fusewright.ir.dims import Atom
 from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.guards import Guard
 from fusewright.ops.evaluator import GuardError, Sizes, input_sizes, locate, run_node
+from fusewright.passes.pipeline import Context
 from fusewright.runtime.loader import Library
 from fusewright.runtime.region import PLANS_KEPT, BadIndexError, Region
+
+Body: TypeAlias = Callable[[Sequence[Any], Mapping[Atom, int]], list[Any]]
+"""A nested graph, ready to run on its inputs and the sizes of the graph around it."""
 
 
 @dataclass(frozen=True)
@@ -74,11 +78,11 @@ class Program:
         graph: Graph,
         target: Target,
         threads: int,
-        estimate: Callable[[Size], int],
-        compile_body: Callable[[Graph], Program],
+        context: Context,
+        compile_body: Callable[[Graph], Body],
     ) -> None:
         self.graph, self.target, self._compile_body = graph, target, compile_body
-        self._bodies: weakref.WeakKeyDictionary[Graph, Program] = weakref.WeakKeyDictionary()
+        self._bodies: weakref.WeakKeyDictionary[Graph, Body] = weakref.WeakKeyDictionary()
         self._stages: list[_Stage] = []
         defined_at = {atom: i for i, node in enumerate(graph.nodes) for atom in node.defines}
         due: dict[Node | None, list[Guard]] = {}
@@ -90,7 +94,7 @@ class Program:
         for native, run in itertools.groupby(graph.nodes, is_native):
             nodes = list(run)
             if native:
-                self._stages.append(self._region(nodes, threads, estimate))
+                self._stages.append(self._region(nodes, threads, context))
                 continue
             for node in nodes:
                 guards = _Guards(due[node]) if node in due else None
@@ -106,11 +110,11 @@ class Program:
         fresh = {value for stage in self._stages if stage.region for value in stage.outputs}
         self._results = [(v, v in fresh and v not in results[:i]) for i, v in enumerate(results)]
 
-    def _region(self, nodes: list[Node], threads: int, estimate: Callable[[Size], int]) -> _Stage:
+    def _region(self, nodes: list[Node], threads: int, context: Context) -> _Stage:
         inside = set(nodes)
         made = (value for node in nodes for value in node.outputs)
         exported = [value for value in made if not inside.issuperset(self.graph.users[value])]
-        compiled = compile_region(nodes, exported, self.target, estimate)
+        compiled = compile_region(nodes, exported, self.target, context)
         library = Library.of(compiled.module, compiled.routines)
         region = Region(compiled.layout, library, compiled.weights, threads)
         return _Stage(compiled.inputs, tuple(exported), region, compiled.kernels)

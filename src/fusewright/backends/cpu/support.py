@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fusewright.codegen.function import Function
 from fusewright.codegen.targets import best_target
-from fusewright.codegen.vector import has_registers_for
+from fusewright.codegen.vector import I32, I64, has_registers_for
 from fusewright.ir.graph import Node
 from fusewright.kernels.elements import apply_formula
 from fusewright.ops.fused import FAMILIES, is_group
@@ -27,8 +27,11 @@ def is_native(node: Node) -> bool:
         return bool(node.op.index)
     if family == "conv" and not all(isinstance(n, int) and n for n in node.inputs[1].shape):
         return False
+    dtype = node.output.dtype
+    if family in ("matmul", "conv") and dtype in (I32, I64):
+        return True
     kinds = "biuf" if family == "reduce" else "iuf" if "max" in node.op.name.lower() else "f"
-    return node.output.dtype.kind in kinds
+    return dtype.kind in kinds
 
 
 def _has_vector_form(node: Node) -> bool:

@@ -1,0 +1,72 @@
+"""Giving products and convolutions their weights in the layout of a tile."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from fusewright.codegen.targets import Target
+from fusewright.ir import dims
+from fusewright.ir.builder import Builder
+from fusewright.ir.graph import Value
+from fusewright.kernels.tile import Tile
+from fusewright.ops.movement import replaced
+from fusewright.ops.packed import cell_length, pack, pack_filters
+
+FEW_CHANNELS = 8
+"""With fewer, a tap is too short to be worth a pointer of its own."""
+
+
+def _whole_cells(b: Builder, x: Value, axis: int, cell: int, groups: int = 1) -> Value:
+    """`x` with each of `groups` runs along `axis` extended to a multiple of `cell`."""
+    length = x.shape[axis] // groups
+    if (spare := dims.mod(-length, cell)) == 0:
+        return x
+    split = x if groups == 1 else b.Reshape(x, shape=replaced(x.shape, axis, groups, length))
+    zeros = [0] * split.rank
+    padded = b.Pad(
+        split, 0, before=zeros, after=replaced(zeros, axis + (groups > 1), spare), mode="constant"
+    )
+    return (
+        padded
+        if groups == 1
+        else b.Reshape(padded, shape=replaced(x.shape, axis, groups * (length + spare)))
+    )
+
+
+def packed_matmul(b: Builder, target: Target, a: Value, w: Value, typical_columns: int) -> Value:
+    cell, tile = cell_length(w.dtype), Tile.best(target, w.dtype, typical_columns)
+    panels = pack(b, _whole_cells(b, w, w.rank - 2, cell), tile.width)
+    return b.packed_matmul(_whole_cells(b, a, a.rank - 1, cell), panels, columns=w.shape[-1])
+
+
+def is_depthwise(w: Value, attrs: Mapping[str, Any]) -> bool:
+    return bool(w.shape[1] == 1 and w.shape[0] == attrs["group"] > 1)
+
+
+def packed_conv(
+    b: Builder,
+    target: Target,
+    x: Value,
+    w: Value,
+    attrs: Mapping[str, Any],
+    fill: Value | None = None,
+) -> Value:
+    """`fill` is what the padding holds, if not 0."""
+    attrs, cell, group = dict(attrs), cell_length(w.dtype), attrs["group"]
+    x, w = _whole_cells(b, x, x.rank - 1, cell, group), _whole_cells(b, w, 1, cell)
+    filters, channels, *kernel = dims.static(w.shape)
+    pads, rank = attrs["pads"], len(kernel)
+    if group == 1 and channels < FEW_CHANNELS and any(pad != 0 for pad in pads):
+        before, after = (0, *pads[:rank], 0), (0, *pads[rank:], 0)
+        x = b.Pad(x, fill or 0, before=before, after=after, mode="constant")
+        attrs["pads"] = [0] * len(pads)
+    extra = [fill] if fill and any(pad != 0 for pad in attrs["pads"]) else []
+    panels = pack_filters(b, w, group, Tile.best(target, w.dtype, filters // group).width)
+    return b.packed_conv(x, panels, *extra, filters=w.shape, **attrs)
+
+
+def depthwise_conv(b: Builder, x: Value, w: Value, attrs: Mapping[str, Any]) -> Value:
+    taps_first = b.Transpose(w, perm=(*range(2, w.rank), 0, 1))
+    window = {name: value for name, value in attrs.items() if name != "group"}
+    return b.depthwise_conv(x, b.Reshape(taps_first, shape=(*w.shape[2:], w.shape[0])), **window)

@@ -1,0 +1,90 @@
+"""float16 models, and float32 models kept in float16."""
+
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+import fusewright as fw
+from fusewright import scan
+from tests.kernels.support import BACKENDS, both, runs, scan_kernels, widths
+
+
+@pytest.mark.parametrize("target", ["avx2", "sse4"])
+def test_conversions_are_exact(target):
+    every = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    with np.errstate(all="ignore"):
+        wide = every.astype(np.float32)
+        ties = (wide[:-1] + wide[1:]) / 2
+        near = np.concatenate(
+            [wide, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), [65520, 1e9]]
+        )
+        for x, to in ((every, np.float32), (near.astype(np.float32), np.float16)):
+            b = fw.extend.Builder()
+            graph = b.finish(b.Cast(b.input("x", x.dtype, ["n"]), to=np.dtype(to)))
+            got = fw.compile(graph, backend=BACKENDS[target]).run({"x": x})["y"]
+            np.testing.assert_array_equal(got, x.astype(to))
+
+
+@st.composite
+def networks(draw, dtype):
+    b, channels, filters = scan.ProgramBuilder(), draw(widths), draw(st.sampled_from([24, 70]))
+    same = {"dilations": (1, 1), "pads": (1, 1, 1, 1)}
+
+    def weights(*shape):
+        return b.weights(shape, -(limit := np.prod(shape[1:]) ** -0.5), limit, dtype)
+
+    x = b.data(["n", channels, 11, 12], dtype=dtype)
+    y = b.Conv(
+        x, weights(filters, channels, 3, 3), group=1, strides=[draw(st.integers(1, 2))] * 2, **same
+    )
+    y = b.Conv(
+        b.Relu(y),
+        weights(filters, filters, 3, 3),
+        group=1,
+        strides=[draw(st.integers(1, 2))] * 2,
+        **same,
+    )
+    y = b.Add(y, b.Conv(y, weights(filters, 1, 3, 3), group=filters, strides=(1, 1), **same))
+    y = b.Transpose(
+        b.MaxPool(y, kernel_shape=(3, 3), strides=(2, 2), ceil_mode=0, **same), perm=(0, 2, 3, 1)
+    )
+    y = b.LayerNormalization(y, weights(filters), weights(filters), epsilon=0.1)
+    y = b.MatMul(b.Softmax(b.MatMul(y, b.Transpose(b.Mul(y, 0.1), perm=(0, 1, 3, 2)))), y)
+    return b.program(b.ReduceMean(b.MatMul(y, weights(filters, 200)), axes=[1]), runs(n=[2]))
+
+
+def test_float16_models_run_on_kernels():
+    scan_kernels(networks("float16"), examples=7, min_success=7, config={"rtol": 3e-3})
+
+
+def test_float32_models_in_half_precision():
+    scan_kernels(
+        networks("float32"), examples=7, min_success=7, config={"rtol": 3e-3, "precision": "fp16"}
+    )
+
+
+def test_weights_and_activations_take_half_the_memory_and_sums_keep_their_precision():
+    b = scan.ProgramBuilder()
+    y = b.MatMul(
+        b.MatMul(b.data([64, 8192], 0, 1), b.weights([8192, 64], 0, 1)), b.weights([64, 128], 0, 1)
+    )
+    program = b.program(y)
+    full, half = (
+        fw.compile(program.graph, precision=p)._executable._stages[0].region
+        for p in ("fp32", "fp16")
+    )
+    assert 2 * len(half.weights) == len(full.weights)
+    assert 2 * sum(half.layout.slots) == sum(full.layout.slots)
+    np.testing.assert_allclose(*both(program.graph, *program.feeds, precision="fp16"), rtol=2e-4)
+
+
+def test_a_mask_beyond_the_range_of_float16_is_kept():
+    b = scan.ProgramBuilder()
+    mask = b.Mul(b.data([1, 8], 1, 1), -3e38)
+    scores = [
+        b.Softmax(b.Add(b.MatMul(b.data([4, 8]), b.weights([8, 8])), b.Neg(b.Neg(mask))))
+        for _ in "ab"
+    ]
+    program = b.program(b.Add(*scores))
+    got, _ = both(program.graph, *program.feeds, precision="fp16")
+    np.testing.assert_allclose(got, 0.25, rtol=1e-3)
