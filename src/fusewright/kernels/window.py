@@ -88,9 +88,9 @@ def _slide(
             for i, total in enumerate(totals):
                 (staged + i * lanes).store(total.get())
             count = pixels if width % pixels == 0 else dims.minimum(pixels, width - first_pixel)
-            with k.loop(count) as i:
-                result = conclude((staged + i * lanes).load(lanes), (*place, first_pixel + i))
-                finish(k, line * width + first_pixel + i, span, result)
+            with k.loop(count) as n:
+                result = conclude((staged + n * lanes).load(lanes), (*place, first_pixel + n))
+                finish(k, line * width + first_pixel + n, span, result)
 
 
 def _pixels_together(k: Kernel, inner: Axis, width: Size) -> int:
