@@ -29,8 +29,11 @@ def gather_inputs(
 
 
 def describe_made_up(inputs: Mapping[str, Array], made_up: Iterable[str]) -> str:
-    shapes = ", ".join(f"{name} {show_shape(inputs[name].shape)}" for name in made_up)
-    return f"Random data for {shapes}. Choose with --shape or --input."
+    alike: dict[str, list[str]] = {}
+    for name in made_up:
+        alike.setdefault(show_shape(inputs[name].shape), []).append(name)
+    listed = "; ".join(f"{', '.join(names)} {shape}" for shape, names in alike.items())
+    return f"Random data for {listed}.\nChoose your own with --shape or --input."
 
 
 def read_inputs(graph: Graph, texts: Iterable[str] | None) -> Tensors:

@@ -40,7 +40,7 @@ def inspect(
     skip: options.Skip = None,
     json: options.Json = False,
 ) -> None:
-    """Show a model's inputs and outputs, what is fused, and what would not run natively.
+    """Show a model's interface, its fusions and its fallbacks.
 
     \b
     Examples:
@@ -162,12 +162,14 @@ def _show(report: Mapping[str, Any]) -> None:
     if report["subgraphs"] or report["not_delegated"]:
         terminal.heading(f"{counted(len(report['subgraphs']), 'subgraph')} on {report['backend']}")
         _listing(
-            ["nodes", "starting at", "takes", "gives"],
+            ["nodes", "starting at", "inputs", "outputs", "mostly"],
             [
                 [
                     sum(part["ops"].values()),
                     "".join(part["nodes"][:1]),
-                    *(" ".join(part[side]).replace(", ", ",") for side in ("inputs", "outputs")),
+                    len(part["inputs"]),
+                    len(part["outputs"]),
+                    ", ".join(list(part["ops"])[:4]),
                 ]
                 for part in report["subgraphs"]
             ],
@@ -198,6 +200,6 @@ def _grouped(subject: str, entries: Iterable[tuple[str, str, str]]) -> None:
 
 def _listing(columns: list[str], rows: list[list[Any]]) -> None:
     if rows:
-        terminal.table(columns, rows[:ROWS_SHOWN], numeric=columns[:1])
+        terminal.table(columns, rows[:ROWS_SHOWN], numeric=[columns[0], "inputs", "outputs"])
     if len(rows) > ROWS_SHOWN:
         terminal.say(f"... and {len(rows) - ROWS_SHOWN} more. --json lists everything.", "dim")

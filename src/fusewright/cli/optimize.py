@@ -25,7 +25,7 @@ def optimize(
     skip: options.Skip = None,
     json: options.Json = False,
 ) -> None:
-    """Simplify a model, or convert it, into ONNX that any runtime reads.
+    """Simplify or convert a model, and write standard ONNX.
 
     \b
     Examples:

@@ -88,6 +88,7 @@ def show_profile(kernels: list[Kernel], peak: float, top: int) -> None:
         ["node", "op", *numeric],
         [[_title(kernel), kernel.op, *figures([kernel])] for kernel in slowest],
         numeric=numeric,
+        optional="op",
         shorten="node",
     )
 

@@ -45,19 +45,26 @@ def table(
     rows: Iterable[Sequence[object]],
     *,
     numeric: Iterable[str] = (),
+    optional: str = "",
     shorten: str = "",
 ) -> None:
     """Print `rows`, with the `numeric` columns set to the right.
 
-    Where the terminal is too narrow, the column named by `shorten` loses the start of its cells,
-    and other text folds.
+    Where the terminal is too narrow, the `optional` column goes, the one to `shorten` loses the
+    start of its cells, and other text folds.
     """
     console, right = _console(), set(numeric)
     cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(columns, *cells, strict=True)]
+    excess = sum(widths) + _GAP * (len(columns) - 1) - console.width
+    if optional and excess > 0:
+        at = columns.index(optional)
+        kept, *remaining = ([*row[:at], *row[at + 1 :]] for row in (columns, *cells))
+        table(kept, remaining, numeric=right, shorten=shorten)
+        return
     if shorten:
         at = columns.index(shorten)
-        widths = [max(map(cell_len, column)) for column in zip(columns, *cells, strict=True)]
-        room = max(12, console.width - sum(widths) + widths[at] - _GAP * (len(columns) - 1))
+        room = max(12, widths[at] - excess)
         for row in cells:
             row[at] = row[at] if len(row[at]) <= room else "..." + row[at][3 - room :]
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="dim")
