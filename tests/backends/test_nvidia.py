@@ -41,6 +41,27 @@ def test_an_axis_without_a_limit_leaves_the_profiles_to_the_provider():
     assert not any("profile" in key for key in options)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_compile_hands_the_precision_and_the_ranges_to_the_provider(precision):
+    seen = {}
+
+    class Unplugged(TensorRtBackend):
+        def identity(self):
+            return "no device"
+
+        def probe(self, file):
+            pass
+
+        def load(self, file, extents, threads, key):
+            seen.update(self.providers_for(extents, key)[0][1])
+
+    shapes = {"x0": fw.Range(min=(1, 8), opt=(2, 8), max=(4, 8))}
+    backend = Unplugged(min_subgraph_size=1)
+    fw.compile(dense().graph, backend=backend, shapes=shapes, precision=precision)
+    assert seen["trt_fp16_enable"] == (precision == "fp16")
+    assert seen["trt_profile_opt_shapes"] == "input_0:2x8"
+
+
 def test_cuda_options():
     options = {"device_id": 2, "use_tf32": 0, "gpu_mem_limit": 99}
     assert CudaBackend(device=2, memory_limit=99).providers == [(CUDA, options)]

@@ -167,6 +167,15 @@ def test_bad_settings(make, message):
 
 
 @needs("openvino")
+def test_openvino_is_not_given_integers_that_it_would_truncate():
+    b = Builder()
+    engine = fw.compile(b.finish(b.Add(b.input("x", np.int64, [1]), 1)), backend="openvino")
+    assert engine.run({"x": [2**30]})["y"] == 2**30 + 1
+    with pytest.raises(fw.FusewrightError, match="32 bits"):
+        engine.run({"x": [2**40]})
+
+
+@needs("openvino")
 def test_openvino_never_sees_its_telemetry_package(tmp_path):
     (tmp_path / "openvino_telemetry.py").write_text("raise SystemExit('it was imported')")
     code = "from fusewright.backends.openvino import runtime; runtime()"

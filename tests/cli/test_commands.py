@@ -87,6 +87,7 @@ def test_sources_of_an_input(source, tmp_path):
         (["-i", "x=absent.npy"], "absent.npy"),
         (["-o", "nowhere/y.npy"], "Cannot write"),
         (["--threads", "0"], "threads must be"),
+        (["--precision", "fp8"], "no precision"),
         (["--backend", "tpu"], "no back end"),
         (["--keep-out", "Relu"], "hands nothing"),
     ],

@@ -5,12 +5,15 @@ The options follow the providers' documentation. This code has not been run on a
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 from fusewright.backends.onnxruntime import OnnxRuntimeBackend, Provider
 from fusewright.backends.peer import Extents
+from fusewright.backends.protocol import Executable
 from fusewright.errors import InputError
-from fusewright.ir.graph import Node
+from fusewright.ir.graph import Graph, Node
+from fusewright.passes.pipeline import Context
 
 CUDA, TENSORRT = "CUDAExecutionProvider", "TensorrtExecutionProvider"
 
@@ -68,6 +71,13 @@ class TensorRtBackend(OnnxRuntimeBackend):
     def refusal(self, node: Node) -> str | None:
         reason = super().refusal(node)
         return reason or ("its output's shape depends on data" if node.defines else None)
+
+    def build(self, graph: Graph, *, threads: int, context: Context) -> Executable:
+        """`precision="fp16"` means the same as the option `fp16`."""
+        backend, ((_, tensorrt), *others) = copy.copy(self), self.providers
+        if context.precision == "fp16":
+            backend.providers = [(TENSORRT, tensorrt | {"trt_fp16_enable": True}), *others]
+        return OnnxRuntimeBackend.build(backend, graph, threads=threads, context=context)
 
     def providers_for(self, extents: Extents, key: str | None) -> list[Provider]:
         (_, tensorrt), *others = self.providers

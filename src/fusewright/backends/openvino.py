@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,10 @@ import numpy as np
 
 from fusewright.backends.imports import import_engine
 from fusewright.backends.peer import Extents, Peer, Session
-from fusewright.errors import UnsupportedError
-from fusewright.ir.graph import Node
+from fusewright.backends.protocol import Executable
+from fusewright.errors import InputError, UnsupportedError
+from fusewright.ir.graph import Graph, Node
+from fusewright.passes.pipeline import Context
 
 _NARROWED = (np.dtype(np.float64), np.dtype(np.uint32), np.dtype(np.uint64))
 
@@ -62,6 +64,20 @@ class OpenVinoBackend(Peer):
         reason = super().refusal(node)
         narrowed = (v.dtype for v in (*node.inputs, *node.outputs) if v.dtype in _NARROWED)
         return reason or next((f"OpenVINO would narrow its {d} values" for d in narrowed), None)
+
+    def build(self, graph: Graph, *, threads: int, context: Context) -> Executable:
+        executable = super().build(graph, threads=threads, context=context)
+        wide = [number for number, value in enumerate(graph.inputs) if value.dtype == np.int64]
+
+        def run(inputs: Sequence[Any]) -> list[Any]:
+            if any((inputs[number] != inputs[number].astype(np.int32)).any() for number in wide):
+                raise InputError(
+                    "OpenVINO computes int64 in 32 bits, and was about to get a value that does "
+                    "not fit. Use another back end, or name the ops that read it in keep_out."
+                )
+            return executable(inputs)
+
+        return run
 
     def load(self, file: Path, extents: Extents, threads: int, key: str | None) -> Session:
         config = self.config

@@ -57,14 +57,19 @@ def bench(
         float, Option(min=0, max=86400, metavar="S", help="How long to time each engine.")
     ] = 2.0,
     rtol: Annotated[
-        float,
-        Option(min=0, metavar="X", help="The error allowed, over an output's largest magnitude."),
-    ] = 1e-4,
+        float | None,
+        Option(
+            min=0,
+            metavar="X",
+            help="The error allowed, over an output's largest magnitude: 1e-4, or 1e-2 in fp16.",
+        ),
+    ] = None,
     atol: Annotated[float, Option(min=0, metavar="X", help="The error allowed besides.")] = 1e-6,
     backend: options.BackendName = "cpu",
     keep_out: options.KeepOut = None,
     min_subgraph_size: options.MinSubgraphSize = None,
     threads: options.Threads = None,
+    precision: options.Precision = "fp32",
     passes: options.Passes = None,
     skip: options.Skip = None,
     seed: options.Seed = 0,
@@ -79,6 +84,7 @@ def bench(
     """
     runner = options.parse_backend(backend, keep_out, min_subgraph_size)
     count = thread_count(threads)
+    rtol = rtol if rtol is not None else 1e-2 if precision == "fp16" else 1e-4
     with terminal.progress(f"Loading {model}") as step:
         peers = {name: find_peer(name) for name in options.names(vs)}
         graph, load_seconds = timed(lambda: load(model))
@@ -90,6 +96,7 @@ def bench(
                 graph,
                 shapes={**left_dynamic(graph, inputs), **shapes},
                 threads=count,
+                precision=precision,
                 backend=runner,
                 passes=options.pass_names(passes),
                 skip=options.names(skip),
@@ -126,6 +133,7 @@ def bench(
         "model": model,
         "backend": runner.name,
         "target": runner.target.name if isinstance(runner, CpuBackend) else None,
+        "precision": precision,
         "threads": count,
         "inputs": {name: array.shape for name, array in inputs.items()},
         "random_inputs": made_up,
@@ -192,7 +200,8 @@ def _figures(times: Times) -> Figures:
 def _show(report: Figures, note: str) -> None:
     target = f" ({report['target']})" if report["target"] else ""
     terminal.say(report["model"], "bold")
-    terminal.say(f"Back end {report['backend']}{target}, {counted(report['threads'], 'thread')}.")
+    threads = counted(report["threads"], "thread")
+    terminal.say(f"Back end {report['backend']}{target}, {report['precision']}, {threads}.")
     if note:
         terminal.say(note)
     terminal.say()

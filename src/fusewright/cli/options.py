@@ -51,6 +51,9 @@ Threads = Annotated[
 BackendName = Annotated[
     str, Option("--backend", "-b", metavar="NAME", help=f"One of {', '.join(BACKENDS)}.")
 ]
+Precision = Annotated[
+    str, Option("--precision", metavar="NAME", help="fp32, or fp16 to allow 16-bit floats.")
+]
 KeepOut = Annotated[
     list[str] | None,
     Option("--keep-out", metavar="OP,OP", help="Ops that another engine is not to be given."),
