@@ -5,15 +5,14 @@ import math
 from hypothesis import strategies as st
 
 from fusewright import scan
-from tests.passes.strategies import SIZES, bracketed, shapes
+from tests.passes.strategies import SIZES, bracketed, rewrites_of, rewritten, shapes
 
 FLAWS = ["constant", "other operand", "inner output"]
 
 
 @st.composite
-def gelus(draw, flaws):
-    b, flaw = scan.ProgramBuilder(), draw(flaws)
-    shape = draw(shapes())
+def gelus(draw, flaw=None):
+    b, shape = scan.ProgramBuilder(), draw(shapes())
     x = b.data(shape, -4, 4)
     inner = b.data(shape, -4, 4) if flaw == "other operand" else x
     off = 1.01 if flaw == "constant" else 1
@@ -30,16 +29,13 @@ def gelus(draw, flaws):
             bend = b.Add(bracketed(draw, b.Mul, 0.044715, x, inner), 1)
             curve = b.Tanh(bracketed(draw, b.Mul, slope, x, bend))
     y = bracketed(draw, b.Mul, 0.5, x, bracketed(draw, b.Add, 1, curve))
-    return b.program([y, curve] if flaw == "inner output" else y, SIZES)
+    outputs = [y, curve] if flaw == "inner output" else y
+    return b.program(outputs, SIZES, ops=None if flaw else ["Gelu"])
 
 
 def test_every_spelling_becomes_one_op():
-    config = scan.Config(passes=["gelu"], ops=["Gelu"])
-    scan.run(gelus(st.none()), config, under_test=["gelu.erf_form", "gelu.tanh_form"], examples=30)
+    scan.run(gelus(), rewritten("gelu"), under_test=rewrites_of("gelu"))
 
 
 def test_near_misses_stay_as_they_are():
-    scan.run(
-        gelus(st.sampled_from(FLAWS)),
-        lambda p: scan.Config(backend="reference", passes=["gelu"], ops=p.graph.op_types()),
-    )
+    scan.run(st.sampled_from(FLAWS).flatmap(gelus), rewritten("gelu"))

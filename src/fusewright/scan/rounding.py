@@ -27,6 +27,7 @@ MARGIN = 4
 
 _FLOATS = (np.float16, np.float32, np.float64)
 _SUMS = {"MatMul", "Conv", "ConvTranspose", "AveragePool", "ReduceSum", "ReduceMean", "Resize"}
+_SUMS |= {"Gelu", "HardSwish"}
 """Their partial sums are rounded too, so the error follows the terms and not the total."""
 _EXACT = {"Abs", "Ceil", "Clip", "Floor", "Max", "MaxPool", "Min", "Neg", "ReduceMax", "ReduceMin"}
 _EXACT |= {"Relu", "Round", "Sign", "Where", "Cast"}

@@ -159,3 +159,11 @@ def constant_work(d: Draft) -> None:
     size = x.fixed(-1)
     matrix = d.Transpose(d.weights(size, d.between(1, 4)))
     d.Mul(x, d.Tanh(d.Div(reduced(d, "ReduceSum", matrix, [0]), math.sqrt(2))))
+
+
+@plant()
+def whole_reduction(d: Draft) -> None:
+    """One number from a tensor so large that threads share the work."""
+    x = d.input(d.pick(Axis(1, 2), 1), d.between(20, 40), d.pick(50, 1030, 2100, 3300), high=-0.1)
+    y = reduced(d, d.pick("ReduceMax", "ReduceMin", "ReduceMax", "ReduceMean"), x, [0, 1, 2])
+    d.Mul(y, d.input(FIXED))

@@ -72,7 +72,7 @@ def _select(d: Draft, x: Tensor) -> Tensor:
     return d.op("Where", condition, *d.shuffled([x, partner(d, x)]))
 
 
-def _transpose(d: Draft, x: Tensor) -> Tensor | None:
+def transpose(d: Draft, x: Tensor) -> Tensor | None:
     return d.op("Transpose", x, perm=d.shuffled(range(x.rank))) if x.rank > 1 else None
 
 
@@ -214,7 +214,7 @@ def _project(d: Draft, x: Tensor) -> Tensor | None:
 STEPS: tuple[Callable[[Draft, Tensor], Tensor | None], ...] = (
     *[activation] * 3,
     *[binary] * 5,
-    *[reshape, _transpose, sliced, concat, reduction] * 2,
+    *[reshape, transpose, sliced, concat, reduction] * 2,
     _of_positive,
     _stepwise,
     _select,

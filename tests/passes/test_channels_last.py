@@ -1,0 +1,70 @@
+"""Between windowed ops the data stays channels-last, unless an op needs it otherwise."""
+
+from hypothesis import strategies as st
+
+from fusewright import scan
+from tests.passes.strategies import SIZES, convolved, image, rewrites_of
+
+NAME = "channels_last"
+STEPS = ["scale", "gate", "pad", "slice", "concat"]
+
+
+def pointwise_conv(b, x):
+    ones = [1] * (x.rank - 2)
+    w = b.weights([x.shape[1], x.shape[1], *ones])
+    return b.Conv(x, w, group=1, strides=ones, dilations=ones, pads=[0, 0] * len(ones))
+
+
+def between(draw, b, x, step):
+    """The nodes of one step, and the ops that they leave in the channels-last graph."""
+    axis = draw(st.integers(1, x.rank - 1))
+    along = [int(i == axis) for i in range(x.rank)]
+    match step:
+        case "scale":
+            return b.Mul(
+                x, b.weights([n if i == axis else 1 for i, n in enumerate(x.shape)][axis:])
+            ), ["Mul"]
+        case "gate":
+            return b.Mul(x, b.ReduceMean(x, axes=[axis])), ["ReduceMean", "Mul"]
+        case "pad":
+            return b.Pad(x, 1, before=along, after=[0] * x.rank, mode="constant"), ["Pad"]
+        case "slice":
+            starts = [(n - 1) * flip for n, flip in zip(x.shape, along, strict=True)]
+            steps = [1 - 2 * flip for flip in along]
+            return b.Slice(x, starts=starts, steps=steps, shape=x.shape), ["Slice"]
+        case "concat":
+            return b.Concat(x, b.Neg(x), axis=axis), ["Neg", "Concat"]
+    return b.Softmax(x), ["Transpose", "Softmax", "Transpose"]
+
+
+@st.composite
+def networks(draw, steps):
+    """Equal sides hide a wrong axis from the shapes."""
+    b, side = scan.ProgramBuilder(), draw(st.integers(2, 4))
+    x = b.data([draw(st.sampled_from([side, "n"])), *[side] * draw(st.integers(2, 4))])
+    y, ops = pointwise_conv(b, x), []
+    for step in draw(steps):
+        y, left = between(draw, b, y, step)
+        ops += left
+    ops = ["Transpose", "conv_nhwc", *ops, "conv_nhwc", "Transpose"]
+    return b.program(pointwise_conv(b, y), SIZES, ops=ops)
+
+
+@st.composite
+def convolutions(draw):
+    b = scan.ProgramBuilder()
+    y = convolved(draw, b, image(draw, b), draw(st.sampled_from(["ConvTranspose", "Conv"])))
+    return b.program(b.Transpose(y, perm=draw(st.permutations(range(y.rank)))), SIZES)
+
+
+def config(program):
+    return scan.Config(backend="reference", passes=[NAME], ops=program.facts.get("ops"))
+
+
+def test_transposes_cancel_between_windowed_ops():
+    programs = networks(st.lists(st.sampled_from(STEPS), max_size=3)) | convolutions()
+    scan.run(programs, config, under_test=rewrites_of(NAME), examples=120)
+
+
+def test_an_op_along_the_last_axis_gets_its_layout_back():
+    scan.run(networks(st.just(["softmax"])), config, under_test=NAME, examples=15)
