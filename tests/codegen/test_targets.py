@@ -77,7 +77,7 @@ START = """
 .globl _start
 _start:
   ldr x0, =table; mov x1, {steps}; ldr x2, =bases; ldr x3, =scratch; mov x4, 0; mov x5, 0
-  bl run
+  mov x6, 1; mov x7, 0; bl run
   mov x0, 1; ldr x1, =out0; ldr x2, ={size}; mov x8, 64; svc 0
   mov x0, 0; mov x8, 93; svc 0
 .data

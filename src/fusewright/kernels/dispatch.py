@@ -118,25 +118,29 @@ def _share_step(f: Function, board: Pointer, step: Pointer, tasks: Size) -> None
 
 
 def _run(target: Target) -> Function:
-    """run(steps, count, bases, scratch, scratch bytes for each thread, board or null)."""
-    f = Function(target, [None, I64, None, None, I64, None])
-    steps, count, bases, scratch, scratch_bytes, board = f.parameters
-    board, cursor = board.of(I64), f.cursor(steps.of(I64))
-    in_team = board.address() != 0
+    """run(steps, count, bases, scratch, scratch bytes for each thread, board or null, rounds, width)
+
+    It walks the table `rounds` times, each with the next `width` entries of `bases`.
+    """
+    f = Function(target, [None, I64, None, None, I64, None, I64, I64])
+    steps, count, all_bases, scratch, scratch_bytes, board, rounds, width = f.parameters
+    board, in_team = board.of(I64), board.address() != 0
     with f.when(in_team):
-        _cell(board, Board.BASES).store_pointer(bases)
         _cell(board, Board.SCRATCH).store_pointer(scratch)
         _cell(board, Board.SCRATCH_BYTES).store(scratch_bytes)
-    with flushing_denormals(f), f.loop(f.name(count, 0)):
-        step = cursor.advance(0)
-        tasks = f.name((step + 1).load(), 0)
-        for shared in f.branches(in_team & f.less(1, tasks)):
-            if shared:
-                _share_step(f, board, step, tasks)
-            else:
-                with f.loop(tasks) as task:
-                    _run_task(f, step, bases, task, scratch)
-        cursor.advance((step + 2).load())
+    with flushing_denormals(f), f.loop(f.name(rounds, 0)) as turn:
+        bases, cursor = all_bases.of(I64) + f.index(turn) * width, f.cursor(steps.of(I64))
+        with f.loop(f.name(count, 0)):
+            step = cursor.advance(0)
+            tasks = f.name((step + 1).load(), 0)
+            for shared in f.branches(in_team & f.less(1, tasks)):
+                if shared:
+                    _cell(board, Board.BASES).store_pointer(bases)
+                    _share_step(f, board, step, tasks)
+                else:
+                    with f.loop(tasks) as task:
+                        _run_task(f, step, bases, task, scratch)
+            cursor.advance((step + 2).load())
     return f
 
 

@@ -55,7 +55,7 @@ def _transposing(k: Kernel, result: Value, axis: int) -> None:
     """Vectors are computed along `axis`, and blocks of them are transposed in registers."""
     *outer, columns = replaced(result.shape, axis, 1)
     rows, lanes, wide = result.shape[axis], k.target.lanes, k.lanes_for(columns)
-    most_rows = TASK_ELEMENTS // STRIDED_COLUMNS
+    most_rows = TASK_ELEMENTS // (STRIDED_COLUMNS if wide == lanes else wide)
     area = dims.clamp(rows, 1, most_rows) * dims.clamp(columns, 1, STRIDED_COLUMNS)
     planes, row_block, column_block = k.blocks(
         [dims.prod(outer), rows, columns], [TASK_ELEMENTS // area, most_rows, STRIDED_COLUMNS]

@@ -44,7 +44,11 @@ class Span:
 
     def store(self, pointer: Pointer, value: Vec) -> None:
         value, count = value.splat(self.lanes), self.count
-        if self.mask is None or isinstance(count, Dim) or pointer.f.target.masked_stores:
+        if (
+            self.mask is None
+            or isinstance(count, Dim)
+            or (pointer.f.target.masked_stores and count > 4)
+        ):
             pointer.store(value, self.mask)
             return
         done = 0

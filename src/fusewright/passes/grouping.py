@@ -20,6 +20,8 @@ from fusewright.ops.packed import is_pointwise_conv
 from fusewright.passes.pipeline import Context, Pass
 
 MAX_NODES = 48
+LONG_ROW = 512
+"""A longer row that is scattered in memory is better transposed by a kernel of its own."""
 MAX_READS = 8
 """How many different elements of one tensor a group may need for each element of its result."""
 
@@ -136,6 +138,10 @@ class _Group:
                 self.limit(value, _is_widening)
             elif family in ("matmul", "conv", "pool"):
                 self.limit(value, lambda node: False)
+            elif family in ("norm", "softmax") and not dims.proves_at_most(
+                value.shape[-1], LONG_ROW
+            ):
+                self.limit(value, _keeps_last_axis)
 
     def limit(self, value: Value, *tests: Callable[[Node], bool]) -> None:
         self.limits.setdefault(value, set()).update(tests)
@@ -157,6 +163,10 @@ class _Group:
         self.note_reads(node, self.paths[node.output])
         for value in node.inputs:
             self.limit(value, *self.limits.get(node.output, ()))
+
+
+def _keeps_last_axis(node: Node) -> bool:
+    return node.op.name != "Transpose" or _is_row_view(node)
 
 
 def _is_widening(node: Node) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from fusewright.ir import dims
 from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Node, Value
 from fusewright.ir.op import define
@@ -21,6 +22,7 @@ from fusewright.passes.pipeline import in_turn
 from fusewright.passes.rewrite import producer, rewrite_pass, rule
 from fusewright.passes.simplify import merge_transposes
 
+MANY_CHANNELS = 8
 _PER_AXIS = {"Slice": ("starts", "steps", "shape"), "Pad": ("before", "after"), "Resize": PER_AXIS}
 
 
@@ -86,6 +88,16 @@ def through_axis_op(b: Builder, root: Node, x: Value) -> Value:
     return _first(b, b.op(root.op, _last(b, x, x.rank), *root.inputs[1:], **attrs))
 
 
+@rule(op("Resize", "x"))
+def resized_images(b: Builder, root: Node, x: Value) -> Value | None:
+    """Interpolation wants channels in its vectors, whatever layout its input is in."""
+    shape = root.output.shape
+    images = x.rank >= 4 and x.shape[:2] == shape[:2] and x.shape[-1] != shape[-1]
+    if not images or not dims.proves_at_most(MANY_CHANNELS, x.shape[1]):
+        return None
+    return through_axis_op.replace(b, root, x)
+
+
 @rule(op("to_channels_first", "x"))
 def come_to_rest(b: Builder, x: Value) -> Value:
     return _restore(b, x)
@@ -94,7 +106,14 @@ def come_to_rest(b: Builder, x: Value) -> Value:
 CHANNELS_LAST = in_turn(
     rewrite_pass(
         "channels_last",
-        [windowed, by_phases, through_elementwise, through_reduction, through_axis_op],
+        [
+            windowed,
+            by_phases,
+            through_elementwise,
+            through_reduction,
+            through_axis_op,
+            resized_images,
+        ],
         written_for="Add AveragePool Concat Conv ConvTranspose MaxPool Pad ReduceMax ReduceMean "
         "ReduceMin ReduceProd ReduceSum Reshape Resize Slice average_pool_nhwc conv_nhwc "
         "max_pool_nhwc",

@@ -69,7 +69,9 @@ def _native() -> Library:
 @cache
 def run_function() -> Callable[..., None]:
     """`run` of `kernels.dispatch`. Calling it releases the GIL."""
-    signature = ctypes.CFUNCTYPE(None, _POINTER, _INT, _POINTER, _POINTER, _INT, _POINTER)
+    signature = ctypes.CFUNCTYPE(
+        None, _POINTER, _INT, _POINTER, _POINTER, _INT, _POINTER, _INT, _INT
+    )
     return signature(_native().addresses["run"])
 
 

@@ -101,6 +101,7 @@ class Region:
         self._planner = _Planner(layout, library, threads)
         self.symbols = self._planner.symbols
         self._plan = functools.lru_cache(PLANS_KEPT)(self._planner.plan)
+        self._bases = Base.EXTERNAL + layout.inputs + len(layout.outputs)
         self._workspaces: list[_Workspace] = []
         self._run = run_function()
         POOL.give_back(threads, POOL.borrow(threads))
@@ -112,33 +113,50 @@ class Region:
 
         With `seconds`, the kernels are called one by one and their times are appended to it.
         """
-        plan, threads = self._plan(sizes), self.threads
+        plan = self._plan(sizes)
+        work, outputs = self._workspace(plan), [_new_array(*output) for output in plan.outputs]
+        work.bases[Base.EXTERNAL :] = [array.ctypes.data for array in (*inputs, *outputs)]
+        if seconds is None:
+            self._call(plan, work, 0, len(self.layout.steps), work.bases)
+        else:
+            for start in self._planner.starts:
+                began = time.perf_counter()
+                self._call(plan, work, start, 1, work.bases)
+                seconds.append(time.perf_counter() - began)
+        self._workspaces.append(work)
+        return outputs
+
+    def repeat(self, addresses: Array, sizes: tuple[int, ...]) -> None:
+        """Run once for each row of `addresses`, which are those of the inputs and the outputs."""
+        plan = self._plan(sizes)
+        work = self._workspace(plan)
+        shared = np.tile(work.bases[: Base.EXTERNAL], (len(addresses), 1))
+        bases = np.concatenate([shared, addresses], axis=1, dtype=np.int64)
+        self._call(plan, work, 0, len(self.layout.steps), bases.ctypes.data, len(bases))
+        self._workspaces.append(work)
+
+    def _workspace(self, plan: _Plan) -> _Workspace:
         try:
             work = self._workspaces.pop()
         except IndexError:
-            work = _Workspace(Base.EXTERNAL + len(inputs) + len(plan.outputs), self.weights)
-        if work.size < (needed := plan.arena_bytes + threads * plan.scratch_bytes):
+            work = _Workspace(self._bases, self.weights)
+        if work.size < (needed := plan.arena_bytes + self.threads * plan.scratch_bytes):
             work.reserve(needed)
-        outputs = [_new_array(*output) for output in plan.outputs]
-        work.bases[3:] = [array.ctypes.data for array in (*inputs, *outputs)]
-        where = work.bases, work.address + plan.arena_bytes, plan.scratch_bytes
-        board = POOL.borrow(threads)
+        return work
+
+    def _call(
+        self, plan: _Plan, work: _Workspace, start: int, count: int, bases: object, rounds: int = 1
+    ) -> None:
+        steps, scratch = plan.address + 8 * start, work.address + plan.arena_bytes
+        board = POOL.borrow(self.threads)
         try:
-            if seconds is None:
-                self._run(plan.address, len(self.layout.steps), *where, board)
-            else:
-                for start in self._planner.starts:
-                    began = time.perf_counter()
-                    self._run(plan.address + 8 * start, 1, *where, board)
-                    seconds.append(time.perf_counter() - began)
+            self._run(steps, count, bases, scratch, plan.scratch_bytes, board, rounds, self._bases)
         finally:
-            POOL.give_back(threads, board)
+            POOL.give_back(self.threads, board)
         if work.status[0]:
             arguments, lookup, index, size = work.status
             start = (arguments - plan.address) // 8 - STEP_HEADER
             raise BadIndexError(self._planner.starts.index(start), lookup, index, size)
-        self._workspaces.append(work)
-        return outputs
 
 
 def _new_array(shape: tuple[int, ...], dtype: DType, size: int) -> Array:

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fusewright.backends.cpu.compiler import KernelInfo, compile_region
+from fusewright.backends.cpu.recurrence import run_scan
 from fusewright.backends.cpu.support import is_native
 from fusewright.codegen.targets import Target
 from fusewright.errors import IndexRangeError
@@ -145,7 +146,7 @@ class Program:
     ) -> list[Any]:
         region = stage.region
         assert region
-        dense = [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in arrays]
+        dense = _dense(arrays)
         seconds: list[float] | None = None if timings is None else []
         try:
             results = region(dense, tuple([sizes[atom] for atom in region.symbols]), seconds)
@@ -163,18 +164,50 @@ class Program:
     ) -> list[Any]:
         assert stage.node
         began = time.perf_counter()
-        results = run_node(self.graph, stage.node, arrays, sizes, self._run_body)
+        results = self._run_scan(stage.node, arrays, sizes)
+        native = results is not None
+        if results is None:
+            results = run_node(self.graph, stage.node, arrays, sizes, self._run_body)
         if stage.guards:
             stage.guards(sizes)
         if timings is not None:
-            timings.append(Timing(stage.node, False, time.perf_counter() - began, 0))
+            timings.append(Timing(stage.node, native, time.perf_counter() - began, 0))
         return results
+
+    def _run_scan(self, node: Node, arrays: list[Any], sizes: Sizes) -> list[Any] | None:
+        """The results of a Scan whose steps can run without Python in between."""
+        inner = self._bodies[node.attrs["body"]] if node.op.name == "Scan" else None
+        if not isinstance(inner, Program) or len(inner._stages) != 1 or node.defines:
+            return None
+        (stage,), body = inner._stages, inner.graph
+        first, last = node.attrs["states"], node.attrs["states"] + node.attrs["sequences"]
+        results = list(body.outputs.values())
+        plain = all(value.ranked for value in node.inputs) and not any(
+            k.lookups for k in stage.kernels
+        )
+        if not (
+            plain and stage.region and set(stage.outputs) == set(results) and len(arrays[first])
+        ):
+            return None
+        one_step = [x[0, ...] if first <= i < last else x for i, x in enumerate(arrays)]
+        sizes = input_sizes(body, one_step, sizes)
+        if inner._guards:
+            inner._guards(sizes)
+        shapes = [tuple(dims.evaluate(n, sizes) for n in value.shape) for value in results[:first]]
+        if shapes != [x.shape for x in arrays[:first]]:
+            return None
+        tensors = (*stage.inputs, *stage.outputs)
+        return run_scan(node, body, stage.region, tensors, _dense(arrays), sizes)
 
     def _run_body(self, body: Graph, inputs: Sequence[Any], outer: Mapping[Atom, int]) -> list[Any]:
         program = self._bodies.get(body)
         if program is None:
             program = self._bodies[body] = self._compile_body(body)
         return program(inputs, outer)
+
+
+def _dense(arrays: Sequence[Any]) -> list[Any]:
+    return [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in arrays]
 
 
 def _copied(result: Any) -> Any:
