@@ -135,5 +135,6 @@ def guess_sizes(graph: Graph) -> dict[Atom, int]:
             if atom := dims.symbol_in(size):
                 image = value.rank == 4 and value.dtype.kind != "i"
                 guess = 1 if axis == 0 and value.rank > 1 else 224 if image else 128
+                guess = graph.hints.get(atom.name, guess)
                 guesses.setdefault(atom, min(max(guess, atom.bounds[0]), atom.bounds[1]))
     return guesses

@@ -27,9 +27,9 @@ def load(source: Source, params: str | os.PathLike[str] | bytes | None = None) -
     if isinstance(source, Graph):
         return source
     if (program := _paddle_program(source, params)) is not None:
-        from fusewright.formats.paddle import reader
+        from fusewright.formats.paddle import loading, reader
 
-        return reader.read_model(program, params)
+        return reader.graph_of(*loading.read_files(program, params))
 
     import onnx
 

@@ -98,6 +98,8 @@ class Graph:
     metadata: Mapping[str, str] = field(default_factory=dict)
     defaults: Mapping[str, Array] = field(default_factory=dict)
     """Values for the inputs that a caller may leave out."""
+    hints: Mapping[str, int] = field(default_factory=dict)
+    """The sizes that the model's file suggests for dynamic axes, by the names of their symbols."""
 
     def op_types(self) -> list[str]:
         """The op of each node, in execution order."""

@@ -78,7 +78,7 @@ def rebuild(
         )
     outputs = splice(b, graph, b.inputs, visit, sizes)
     result = b.finish(dict(zip(graph.outputs, outputs, strict=True)))
-    return replace(result, metadata=graph.metadata, defaults=graph.defaults)
+    return replace(result, metadata=graph.metadata, defaults=graph.defaults, hints=graph.hints)
 
 
 def inline(graph: Graph, wanted: Callable[[Node], object], *, fold: bool = False) -> Graph:

@@ -1,0 +1,198 @@
+"""Ops that make tensors from shapes and constants, and those that only pass tensors on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fusewright.formats.converters.context import Context
+from fusewright.formats.paddle.converters.registry import (
+    Given,
+    Ints,
+    Tensors,
+    converts,
+    dtype_or,
+    flat,
+    integers,
+    many,
+    scalar,
+    standard,
+)
+from fusewright.formats.paddle.program import dtype_of
+from fusewright.ir.dims import Shape, Size
+from fusewright.ir.graph import Value
+from fusewright.ops import compose
+from fusewright.ops.movement import replaced
+
+
+@converts(
+    "assign",
+    "assign_array",
+    "assign_out",
+    "memcpy",
+    "memcpy_d2h",
+    "memcpy_h2d",
+    "moving_average_abs_max_scale",
+    "print",
+    "share_data",
+)
+def _same(b: Context, x: Any) -> Any:
+    return x
+
+
+@converts("assert", "shadow_output")
+def _nothing(b: Context) -> tuple[()]:
+    return ()
+
+
+@converts("combine")
+def _combine(b: Context, *items: Value) -> list[Value]:
+    return list(items)
+
+
+@converts("split_list")
+def _split_list(b: Context, items: list[Value]) -> tuple[Value, ...]:
+    return tuple(items)
+
+
+@converts("list_item")
+def _list_item(b: Context, items: list[Value], *, index: int) -> Value:
+    return items[index]
+
+
+@converts("shape", "shape64")
+def _shape(b: Context, x: Value) -> Value:
+    return b.sizes(x.shape, np.int32 if b.op_type == "shape" else np.int64)
+
+
+@converts("shape_broadcast")
+def _shape_broadcast(b: Context, x: Value, y: Value) -> Value:
+    checks = b.check
+    shape = checks.broadcast(tuple(b.lengths(x)), tuple(b.lengths(y)))
+    b.keep(checks)
+    return b.sizes(shape, x.dtype)
+
+
+@converts("numel")
+def _numel(b: Context, x: Value) -> Value:
+    return b.sizes(x.size)
+
+
+@converts("is_empty")
+def _is_empty(b: Context, x: Value) -> Value:
+    return b.Equal(b.sizes(x.size), 0)
+
+
+def _filled(b: Context, shape: Shape | list[Size], value: Given, dtype: DTypeLike) -> Value:
+    fill = scalar(b, value, dtype)
+    if fill.data is not None:
+        return compose.full(b, shape, fill.data, dtype)
+    return compose.broadcast_to(b, fill, shape)
+
+
+@converts("full_with_tensor")
+def _full_with_tensor(
+    b: Context, value: Given = 0, shape: Given = (), *, dtype: int | str
+) -> Value:
+    return _filled(b, integers(b, shape, 0), value, dtype_of(dtype))
+
+
+@converts("full", "ones", "zeros", "empty")
+def _full(b: Context, shape: Given = (), *, value: float = 0, dtype: int | str) -> Value:
+    return _full_with_tensor(b, 1 if b.op_type == "ones" else value, shape, dtype=dtype)
+
+
+@converts("full_like", "fill", "ones_like", "zeros_like", "empty_like")
+def _full_like(b: Context, x: Value, value: Given = 0, *, dtype: int | str | None = None) -> Value:
+    return _filled(b, x.shape, 1 if b.op_type == "ones_like" else value, dtype_or(dtype, x.dtype))
+
+
+@converts("full_batch_size_like")
+def _full_batch_size_like(
+    b: Context,
+    x: Value,
+    *,
+    shape: Ints,
+    dtype: int | str,
+    value: float = 0,
+    input_dim_idx: int = 0,
+    output_dim_idx: int = 0,
+) -> Value:
+    sizes = replaced(shape, output_dim_idx, x.shape[input_dim_idx])
+    return _filled(b, sizes, value, dtype_of(dtype))
+
+
+@converts("full_int_array")
+def _full_int_array(b: Context, *, value: Ints, dtype: int | str) -> Value:
+    return b.constant(value, dtype_of(dtype))
+
+
+@converts("assign_value")
+def _assign_value(b: Context, *, shape: Ints, dtype: int | str, values: Any = ()) -> Value:
+    return b.constant(np.array(values, dtype_of(dtype)).reshape(shape))
+
+
+@converts("arange", "range_v2")
+def _arange(
+    b: Context, start: Value, end: Value, step: Value, *, dtype: int | str | None = None
+) -> Value:
+    limits, wanted = (start, end, step), dtype_or(dtype, start.dtype)
+    whole = all(
+        v.dtype.kind == "i" or (float(v.scalar or 0).is_integer() and v.data is not None)
+        for v in limits
+    )
+    working = np.int64 if whole else wanted if wanted.kind == "f" else np.float64
+    steps = standard(b, "Range", *(scalar(b, limit, working) for limit in limits))
+    return compose.cast(b, steps, wanted)
+
+
+@converts("linspace")
+def _linspace(b: Context, start: Value, stop: Value, num: Value, *, dtype: int | str) -> Value:
+    (count,) = integers(b, num, 1)
+    first, last = (scalar(b, scalar(b, end, dtype_of(dtype)), np.float64) for end in (start, stop))
+    gaps = b.Max(scalar(b, count - 1, np.float64), 1)
+    rise = b.Mul(compose.cast(b, b.Iota(count=count), np.float64), b.Sub(last, first))
+    return compose.cast(b, b.Add(first, b.Div(rise, gaps)), dtype_of(dtype))
+
+
+@converts("eye")
+def _eye(b: Context, num_rows: Given, num_columns: Given = -1, *, dtype: int | str) -> Value:
+    (rows,), (columns,) = integers(b, num_rows, 0), integers(b, num_columns, -1)
+    across = b.Iota(count=rows if columns == -1 else columns)
+    return compose.cast(b, b.Equal(compose.positions(b, rows, 0, 2), across), dtype_of(dtype))
+
+
+@converts("meshgrid")
+def _meshgrid(b: Context, x: Tensors) -> list[Value]:
+    vectors = [flat(b, vector) for vector in many(x)]
+    shape = [vector.size for vector in vectors]
+    return [
+        compose.broadcast_to(b, compose.along(b, vector, axis, len(shape)), shape)
+        for axis, vector in enumerate(vectors)
+    ]
+
+
+@converts("one_hot")
+def _one_hot(b: Context, x: Value, num_classes: Given) -> Value:
+    (count,) = integers(b, num_classes, 0)
+    labels = compose.unsqueeze(b, compose.cast(b, x, np.int64), -1)
+    return compose.cast(b, b.Equal(labels, b.Iota(count=count)), np.float32)
+
+
+@converts("sequence_mask")
+def _sequence_mask(b: Context, x: Value, max_len: Given = -1, *, out_dtype: int | str) -> Value:
+    lengths = compose.cast(b, x, np.int64)
+    (count,) = integers(b, max_len, -1)
+    if count == -1:
+        count = b.length(compose.reduce(b, "ReduceMax", lengths, range(x.rank)))
+    inside = b.Less(b.Iota(count=count), compose.unsqueeze(b, lengths, -1))
+    return compose.cast(b, inside, dtype_of(out_dtype))
+
+
+@converts("tril", "triu")
+def _triangle(b: Context, x: Value, *, diagonal: int = 0, lower: bool = True) -> Value:
+    offset = b.Sub(b.Iota(count=x.shape[-1]), compose.positions(b, x.shape[-2], 0, 2))
+    test = "LessOrEqual" if lower and b.op_type == "tril" else "GreaterOrEqual"
+    return b.Where(b.op(test, offset, diagonal), x, 0)

@@ -1,0 +1,246 @@
+"""Reading and writing parts of tensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusewright.formats.converters.context import Context, NoCoreForm
+from fusewright.formats.paddle.converters.registry import (
+    Given,
+    Ints,
+    Tensors,
+    axis_of,
+    converts,
+    flat,
+    integers,
+    many,
+    numbers,
+    standard,
+)
+from fusewright.ir import dims
+from fusewright.ir.dims import Size
+from fusewright.ir.graph import Value
+from fusewright.ops import compose
+from fusewright.ops.movement import replaced
+
+_REDUCTIONS = {"assign": "none", "multiply": "mul", "amax": "max", "amin": "min"}
+
+
+def _sliced(
+    b: Context, x: Value, starts: Given, ends: Given, strides: Given, axes: Ints, single: Ints
+) -> Value:
+    """Paddle 2 spells x[-1] as -1:0, and the open end of a backward slice as -1."""
+    begins = integers(b, starts)
+    steps = [int(step) for step in numbers(b, strides)] or [1] * len(axes)
+    stops: list[Size] = []
+    for axis, begin, stop, step in zip(axes, begins, integers(b, ends), steps, strict=True):
+        if axis in single and step == 1:
+            stop = begin + 1 + (x.shape[axis] if dims.bounds(begin)[1] < 0 else 0)
+            if dims.bounds(begin)[0] < 0 <= dims.bounds(begin)[1]:
+                stop += dims.clamp(-begin, 0, 1) * x.shape[axis]
+        stops.append(-dims.MAX_SIZE if stop == -1 and step < 0 else stop)
+    y: Value = standard(b, "Slice", x, begins, stops, axes, steps)
+    return y
+
+
+@converts("slice", "strided_slice")
+def _slice(
+    b: Context,
+    x: Value | list[Value],
+    starts: Given,
+    ends: Given,
+    strides: Given = (),
+    *,
+    axes: Ints,
+    decrease_axis: Ints = (),
+) -> Any:
+    if isinstance(x, list):
+        (start,), (end,) = numbers(b, starts), numbers(b, ends)
+        return x[start] if decrease_axis else x[start:end]
+    y = _sliced(b, x, starts, ends, strides, axes, decrease_axis) if axes else x
+    gone = b.axes(decrease_axis, x.rank)
+    return compose.reshape(b, y, [size for axis, size in enumerate(y.shape) if axis not in gone])
+
+
+@converts("crop")
+def _crop(b: Context, x: Value, shape: Given, offsets: Given = ()) -> Value:
+    starts = integers(b, offsets, 0) or [0] * x.rank
+    per_axis = zip(x.shape, starts, integers(b, shape, -1), strict=True)
+    counts = [size - start if count == -1 else count for size, start, count in per_axis]
+    return b.Slice(x, starts=starts, steps=[1] * x.rank, shape=counts)
+
+
+def _spread(b: Context, part: Value, axis: int, start: Size, step: int, size: Size) -> Value:
+    """`part` at the places along `axis` that a slice takes it from, with zeros elsewhere."""
+    count, none = part.shape[axis], [0] * part.rank
+    if step < 0:
+        part, start, step = compose.flip(b, part, axis), start + (count - 1) * step, -step
+    if step > 1:
+        gaps = replaced(none, axis, 0, step - 1)
+        spaced = compose.pad(b, compose.unsqueeze(b, part, axis + 1), [0, *none], gaps)
+        part = compose.reshape(b, spaced, replaced(part.shape, axis, count * step))
+    rest = size - start - count * step
+    return compose.pad(b, part, replaced(none, axis, start), replaced(none, axis, rest))
+
+
+@converts("set_value")
+def _set_value(
+    b: Context,
+    x: Value,
+    starts: Given = (),
+    ends: Given = (),
+    steps: Given = (),
+    *,
+    axes: Ints = (),
+    decrease_axes: Ints = (),
+    none_axes: Ints = (),
+    shape: Ints = (),
+    values: Any = (),
+) -> Value:
+    """x[slices] = values, as a choice between `x` and the values padded to its shape."""
+    if not isinstance(values, Value):
+        values = b.constant(np.array(values, x.dtype).reshape(shape))
+    region = _sliced(b, x, starts, ends, steps, axes, decrease_axes) if axes else x
+    seen = [size for axis, size in enumerate(region.shape) if axis not in decrease_axes]
+    for axis in none_axes:
+        seen.insert(axis - sum(gone < axis for gone in decrease_axes), 1)
+    part = compose.cast(b, values, x.dtype)
+    if part.size == 1:
+        part = compose.reshape(b, part, ())
+    else:
+        part = compose.reshape(b, compose.broadcast_to(b, part, seen), region.shape)
+    if region is x or region.node is None:
+        return compose.broadcast_to(b, part, x.shape)
+    masks = []
+    for axis in b.axes(axes, x.rank):
+        place = region.node.attrs["starts"][axis], region.node.attrs["steps"][axis], x.shape[axis]
+        marked = _spread(b, compose.full(b, [region.shape[axis]], 1, np.int32), 0, *place)
+        masks.append(compose.along(b, b.Equal(marked, 1), axis, x.rank))
+        part = _spread(b, part, axis, *place) if part.rank else part
+    return b.Where(functools.reduce(b.And, masks), part, x)
+
+
+@converts("set_value_with_tensor")
+def _set_value_with_tensor(
+    b: Context,
+    x: Value,
+    values: Value,
+    starts: Given,
+    ends: Given,
+    steps: Given,
+    *,
+    axes: Ints,
+    decrease_axes: Ints = (),
+    none_axes: Ints = (),
+) -> Value:
+    slices: dict[str, Any] = {"axes": axes, "decrease_axes": decrease_axes, "none_axes": none_axes}
+    return _set_value(b, x, starts, ends, steps, values=values, **slices)
+
+
+@converts("gather", "index_select")
+def _gather(b: Context, x: Value, index: Value, axis: Given = 0) -> Value:
+    index = flat(b, index) if index.shape[1:] == (1,) else index
+    return b.Gather(x, index, axis=axis_of(b, axis, x.rank))
+
+
+@converts("embedding", "lookup_table")
+def _embedding(b: Context, x: Value, weight: Value, *, padding_idx: int = -1) -> Value:
+    x = compose.reshape(b, x, x.shape[:-1]) if b.op_type == "lookup_table" else x
+    rows = b.Gather(weight, x, axis=0)
+    if padding_idx < 0:
+        return rows
+    return b.Where(compose.unsqueeze(b, b.Equal(x, padding_idx), -1), 0, rows)
+
+
+@converts("take_along_axis", "index_sample")
+def _take_along_axis(b: Context, x: Value, index: Value, *, axis: int = 1) -> Value:
+    return b.GatherElements(x, index, axis=b.axis(axis, x.rank))
+
+
+@converts("gather_nd")
+def _gather_nd(b: Context, x: Value, index: Value) -> Any:
+    return standard(b, "GatherND", x, compose.cast(b, index, np.int64))
+
+
+@converts("nonzero")
+def _nonzero(b: Context, condition: Value) -> Value:
+    return compose.transpose(b, standard(b, "NonZero", condition), (1, 0))
+
+
+@converts("masked_select")
+def _masked_select(b: Context, x: Value, mask: Value) -> Value:
+    shape = b.check.broadcast(x.shape, mask.shape)
+    x, mask = (flat(b, compose.broadcast_to(b, value, shape)) for value in (x, mask))
+    return b.Gather(x, flat(b, _nonzero(b, mask)), axis=0)
+
+
+@converts("put_along_axis")
+def _put_along_axis(
+    b: Context,
+    x: Value,
+    index: Value,
+    value: Value,
+    *,
+    axis: int,
+    reduce: str = "assign",
+    include_self: bool = True,
+) -> Any:
+    if reduce == "mean" or (reduce != "assign" and not include_self):
+        raise NoCoreForm("reduce='mean' or include_self=False")
+    updates = b.Slice(value, starts=[0] * x.rank, steps=[1] * x.rank, shape=index.shape)
+    how = _REDUCTIONS.get(reduce, reduce)
+    return standard(b, "ScatterElements", x, index, updates, axis=axis, reduction=how)
+
+
+def _scattered(b: Context, x: Value, index: Value, updates: Value, *, add: bool) -> Value:
+    (depth,) = dims.static(index.shape[-1:])
+    updates = compose.broadcast_to(b, updates, (*index.shape[:-1], *x.shape[depth:]))
+    index = compose.cast(b, index, np.int64)
+    y: Value = standard(b, "ScatterND", x, index, updates, reduction="add" if add else "none")
+    return y
+
+
+@converts("scatter_nd_add")
+def _scatter_nd_add(b: Context, x: Value, index: Value, updates: Value) -> Value:
+    return _scattered(b, x, index, updates, add=True)
+
+
+@converts("scatter")
+def _scatter(
+    b: Context, x: Value, index: Value, updates: Value, *, overwrite: bool = True
+) -> Value:
+    """Without `overwrite`, a row becomes the sum of its updates."""
+    rows = compose.reshape(b, index, (index.size, 1))
+    if index.rank:
+        updates = compose.narrow(b, updates, 0, 0, index.size)
+    if not overwrite:
+        x = _scattered(b, x, rows, b.constant(0, x.dtype), add=False)
+    return _scattered(b, x, rows, updates, add=not overwrite)
+
+
+def _coordinates(b: Context, indices: Sequence[Value]) -> Value:
+    """NumPy's advanced indices as one tensor, with a last axis that lists the coordinates."""
+    columns: list[Value] = []
+    for index in indices:
+        if index.dtype.kind == "b":
+            found = _nonzero(b, index)
+            columns += [compose.select(b, found, 1, axis) for axis in range(index.rank)]
+        else:
+            columns.append(compose.cast(b, index, np.int64))
+    shape = b.check.broadcast(*(column.shape for column in columns))
+    return compose.stack(b, [compose.broadcast_to(b, column, shape) for column in columns], -1)
+
+
+@converts("index_put")
+def _index_put(
+    b: Context, x: Value, indices: Tensors, value: Value, *, accumulate: bool = False
+) -> Value:
+    mask, *others = many(indices)
+    if mask.dtype.kind == "b" and not others and value.size == 1 and not accumulate:
+        spread = compose.reshape(b, mask, (*mask.shape, *[1] * (x.rank - mask.rank)))
+        return b.Where(spread, compose.reshape(b, value, ()), x)
+    return _scattered(b, x, _coordinates(b, many(indices)), value, add=accumulate)

@@ -1,0 +1,212 @@
+"""Convolutions and pools."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusewright.formats.converters.context import Context, NoCoreForm
+from fusewright.formats.converters.window import geometry
+from fusewright.formats.paddle.converters.registry import (
+    Given,
+    Ints,
+    channels_first,
+    converts,
+    integers,
+    numbers,
+    scalar,
+    standard,
+)
+from fusewright.ir import dims
+from fusewright.ir.dims import Size
+from fusewright.ir.graph import Value
+from fusewright.ops import compose
+from fusewright.ops.window import window_axes
+
+_AUTO_PAD = {"EXPLICIT": "NOTSET", "SAME": "SAME_UPPER", "VALID": "VALID"}
+
+
+def _window(
+    b: Context,
+    x: Value,
+    taps: Sequence[Size],
+    strides: Ints,
+    paddings: Ints,
+    algorithm: str,
+    dilations: Ints = (),
+) -> dict[str, Any]:
+    """`paddings` has one amount for each axis, or two. Paddle drops dilations under SAME."""
+    pads = paddings * 2 if len(paddings) == len(taps) else paddings[::2] + paddings[1::2]
+    return geometry(
+        b,
+        x.shape[2:],
+        taps,
+        auto_pad=_AUTO_PAD[algorithm],
+        strides=strides,
+        dilations=() if algorithm == "SAME" else dilations,
+        pads=pads,
+    )
+
+
+@converts("conv2d", "conv3d", "depthwise_conv2d", "depthwise_conv2d_bias", "depthwise_conv3d_bias")
+def _conv(
+    b: Context,
+    x: Value,
+    filter: Value,
+    bias: Value | None = None,
+    *,
+    strides: Ints = (),
+    paddings: Ints = (),
+    padding_algorithm: str = "EXPLICIT",
+    dilations: Ints = (),
+    groups: int = 1,
+    data_format: str = "NCHW",
+    fuse_activation: str = "",
+    residual_data: Value | None = None,
+) -> Value:
+    if fuse_activation or residual_data:
+        raise NoCoreForm("what Paddle's own optimizer has fused into it")
+
+    def apply(x: Value) -> Value:
+        window = _window(b, x, filter.shape[2:], strides, paddings, padding_algorithm, dilations)
+        return b.Conv(x, filter, *[bias] if bias else [], group=groups, **window)
+
+    return channels_first(b, x, data_format, apply)
+
+
+@converts("conv2d_transpose", "conv3d_transpose", "depthwise_conv2d_transpose")
+def _conv_transpose(
+    b: Context,
+    x: Value,
+    filter: Value,
+    output_size: Given = (),
+    *,
+    bias: Value | None = None,
+    strides: Ints = (),
+    paddings: Ints = (),
+    output_padding: Ints = (),
+    padding_algorithm: str = "EXPLICIT",
+    dilations: Ints = (),
+    groups: int = 1,
+    data_format: str = "NCHW",
+) -> Value:
+    def apply(x: Value) -> Value:
+        taps, rank = dims.static(filter.shape[2:]), x.rank - 2
+        window = _window(b, x, taps, strides, paddings, padding_algorithm, dilations)
+        axes = window_axes(x.shape[2:], taps, **window)
+        after = [a.after - n for a, n in zip(axes, output_padding or [0] * rank, strict=True)]
+        if wanted := integers(b, output_size, 0):
+            full = ((a.size - 1) * a.stride + a.span - a.before for a in axes)
+            after = [size - n for size, n in zip(full, wanted, strict=True)]
+        window["pads"] = (*window["pads"][:rank], *after)
+        return b.ConvTranspose(x, filter, *[bias] if bias else [], group=groups, **window)
+
+    return channels_first(b, x, data_format, apply)
+
+
+def _sliding_pool(
+    b: Context, x: Value, taps: Ints, window: dict[str, Any], ceil_mode: bool, **mean: int
+) -> Value:
+    """Paddle has two kinds of window that ONNX lacks.
+
+    An axis that is a little shorter than the window still gives one. And `ceil_mode` keeps a
+    last window that starts beyond the input.
+    """
+    axes = window_axes(x.shape[2:], taps, **window)
+    if not ceil_mode:
+        short = [
+            dims.clamp(a.span - a.before - a.after - dims.maximum(a.size, 1), 0, a.stride - 1)
+            for a in axes
+        ]
+        after = (a.after + n for a, n in zip(axes, short, strict=True))
+        window = window | {"pads": (*(a.before for a in axes), *after)}
+    op = "AveragePool" if mean else "MaxPool"
+    y = b.op(op, x, kernel_shape=taps, **window, ceil_mode=int(ceil_mode), **mean)
+    if not ceil_mode:
+        return y
+    beyond = [
+        0
+        if dims.proves_at_most(a.after + a.stride, a.span)
+        else dims.ceildiv(a.size + a.before + a.after - a.span, a.stride) + 1 - count
+        for a, count in zip(axes, y.shape[2:], strict=True)
+    ]
+    empty = 0 if mean.get("count_include_pad") else math.nan if mean else np.finfo(x.dtype).min
+    return compose.pad(b, y, [0] * x.rank, [0, 0, *beyond], scalar(b, empty, x.dtype))
+
+
+def _adaptive_pool(b: Context, x: Value, counts: Sequence[Size], *, mean: bool) -> Value:
+    reduction = "ReduceMean" if mean else "ReduceMax"
+    x = compose.reduce(b, reduction, x, [2 + i for i, count in enumerate(counts) if count == 1])
+    taps = [size // count for size, count in zip(x.shape[2:], counts, strict=True)]
+    even = x.shape[2:] == tuple(n * count for n, count in zip(taps, counts, strict=True))
+    if even and dims.is_static(taps) and any(n != 1 for n in taps):
+        op, sizes = "AveragePool" if mean else "MaxPool", dims.static(taps)
+        x = standard(b, op, x, kernel_shape=sizes, strides=sizes)
+    for axis, count in enumerate(counts, 2):
+        if x.shape[axis] != count:
+            x = _uneven_pool(b, x, axis, count, mean=mean)
+    return x
+
+
+def _uneven_pool(b: Context, x: Value, axis: int, count: Size, *, mean: bool) -> Value:
+    """Window i spans floor(i * size / count) to ceil((i + 1) * size / count)."""
+    size = x.shape[axis]
+    edges = b.Mul(compose.positions(b, count, 0, 2), size)
+    first, end = b.Div(edges, count), b.Div(b.Add(edges, size + count - 1), count)
+    longest = dims.minimum(dims.ceildiv(size, count) + 1, size)
+    places, trailing = b.Add(first, b.Iota(count=longest)), [1] * (x.rank - 1 - axis)
+    windows = b.Gather(x, b.Min(places, b.Sub(end, 1)), axis=axis)
+    if not mean:
+        return compose.reduce(b, "ReduceMax", windows, [axis + 1], keep=False)
+    inside = compose.reshape(b, b.Less(places, end), (count, longest, *trailing))
+    total = compose.reduce(b, "ReduceSum", b.Where(inside, windows, 0), [axis + 1], keep=False)
+    return b.Div(total, compose.along(b, compose.cast(b, b.Sub(end, first), x.dtype), axis, x.rank))
+
+
+@converts("pool2d", "pool3d", "max_pool2d_with_index", "max_pool3d_with_index")
+def _pool(
+    b: Context,
+    x: Value,
+    kernel_size: Given,
+    *,
+    strides: Ints = (),
+    paddings: Ints = (),
+    ceil_mode: bool = False,
+    exclusive: bool = True,
+    data_format: str = "NCHW",
+    pooling_type: str = "max",
+    global_pooling: bool = False,
+    adaptive: bool = False,
+    padding_algorithm: str = "EXPLICIT",
+) -> Value:
+    b.require(pooling_type in ("avg", "max"), f"there is no pooling_type {pooling_type!r}")
+
+    def apply(x: Value) -> Value:
+        if global_pooling or adaptive:
+            counts = [1] * (x.rank - 2) if global_pooling else integers(b, kernel_size, 1)
+            return _adaptive_pool(b, x, counts, mean=pooling_type == "avg")
+        taps = tuple(map(int, numbers(b, kernel_size)))
+        window = _window(b, x, taps, strides, paddings, padding_algorithm)
+        mean = {"count_include_pad": int(not exclusive)} if pooling_type == "avg" else {}
+        return _sliding_pool(b, x, taps, window, ceil_mode, **mean)
+
+    return channels_first(b, x, data_format, apply)
+
+
+@converts("unfold")
+def _unfold(
+    b: Context, x: Value, *, kernel_sizes: Ints, strides: Ints, paddings: Ints, dilations: Ints
+) -> Value:
+    axes = window_axes(
+        x.shape[2:], kernel_sizes, strides=strides, dilations=dilations, pads=paddings
+    )
+    batch, channels = x.shape[:2]
+    x = compose.pad(b, x, [0, 0, *paddings[:2]], [0, 0, *paddings[2:]])
+    for number, a in enumerate(axes):
+        taps = b.Mul(compose.positions(b, a.taps, 0, 2), a.dilation)
+        x = b.Gather(x, b.Add(taps, b.Mul(b.Iota(count=a.outputs), a.stride)), axis=2 + 2 * number)
+    shape = batch, channels * math.prod(kernel_sizes), axes[0].outputs * axes[1].outputs
+    return compose.reshape(b, compose.transpose(b, x, (0, 1, 2, 4, 3, 5)), shape)

@@ -1,0 +1,161 @@
+"""From a Paddle program to a graph."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from fusewright.errors import ModelError, UnsupportedError
+from fusewright.formats.converters.context import Context, NeedsData, NoCoreForm
+from fusewright.formats.paddle.converters.registry import convert, many
+from fusewright.formats.paddle.loading import MALFORMED
+from fusewright.formats.paddle.program import Block, Operation, Program, Read, dtype_of
+from fusewright.ir import dims
+from fusewright.ir.graph import Graph, Value
+from fusewright.ir.op import Array
+from fusewright.ir.text import printable
+from fusewright.ops import compose
+
+Scope: TypeAlias = dict[str, Any]
+"""What each variable holds: a value, or a list of them."""
+
+
+def graph_of(program: Program, arrays: Mapping[str, Array]) -> Graph:
+    """An unchecked image's height and width are dynamic if nothing in the program is tied to them.
+
+    PaddleOCR's classifier is declared for 32x100 pixels, and is run on 48x192.
+    """
+    shapes = {name: program.declared[name].shape for name in program.inputs}
+    images = {name for name in program.unchecked if len(shapes[name]) == 4}
+    if loose := {(name, axis) for name in images for axis in (2, 3) if shapes[name][axis] > 4}:
+        with contextlib.suppress(ModelError, UnsupportedError):
+            graph = build(program, arrays, loose)
+            sizes = dims.symbols_of(
+                v.shape[i] for v in graph.inputs for n, i in loose if n == v.name
+            )
+            if all(g.test == "at_most" or sizes.isdisjoint(g.symbols) for g in graph.guards):
+                return graph
+    return build(program, arrays)
+
+
+def build(
+    program: Program, arrays: Mapping[str, Array], loose: Collection[tuple[str, int]] = ()
+) -> Graph:
+    """`loose` lists the (input, axis) pairs that are dynamic whatever the file declares."""
+    b, hints = Context(), dict[str, int]()
+    scope: Scope = {name: b.constant(array, name=name) for name, array in arrays.items()}
+    for name in program.inputs:
+        declared = program.declared[name]
+        sizes = list(enumerate(declared.shape))
+        shape = [f"{name}_dim{i}" if n < 0 or (name, i) in loose else n for i, n in sizes]
+        hints |= {f"{name}_dim{i}": n for i, n in sizes if n >= 0 and (name, i) in loose}
+        scope[name] = b.input(name, dtype_of(declared.dtype), shape)
+    used = frozenset(program.body.reads()).union(program.outputs.values())
+    _Reader(program, used).run(b, program.body, scope)
+    outputs = {name: _find(scope, n, f"Output {name!r}") for name, n in program.outputs.items()}
+    if not all(isinstance(value, Value) for value in outputs.values()):
+        raise UnsupportedError("An output is a list of tensors. Export its elements one by one.")
+    return replace(b.finish(outputs), hints=hints)
+
+
+def _find(scope: Scope, name: str, reader: str) -> Any:
+    if scope.get(name) is None:
+        raise ModelError(
+            f"{reader} reads {name!r}, which nothing computes in inference. Export the model "
+            "again, in evaluation mode."
+        )
+    return scope[name]
+
+
+@dataclass(frozen=True)
+class _Reader:
+    program: Program
+    used: frozenset[str]
+    """The variables that something reads."""
+
+    def run(self, b: Context, block: Block, scope: Scope) -> None:
+        outer = b.names, b.op_type
+        for op in block.operations:
+            b.names, b.op_type = (op.name,), op.kind
+            try:
+                self.operation(b, self.explicit(op, scope) if op.blocks else op, scope)
+            except (NeedsData, NoCoreForm) as error:
+                use = error if isinstance(error, NoCoreForm) else "axes or sizes that are not fixed"
+                raise UnsupportedError(
+                    f"{b.checks(op.kind).where}: there is no support for {use}. Export the model "
+                    "without that use of the op."
+                ) from None
+            except MALFORMED as error:
+                raise ModelError(
+                    f"{b.checks(op.kind).where}: its inputs or attributes do not fit the op "
+                    f"({type(error).__name__}: {printable(str(error))}). Export the model again."
+                ) from error
+        b.names, b.op_type = outer
+
+    def operation(self, b: Context, op: Operation, scope: Scope) -> None:
+        def evaluate(argument: Any) -> Any:
+            if isinstance(argument, Read):
+                value = _find(scope, argument.variable, b.check.where)
+                if not all(item.ranked for item in many(value)):
+                    raise NoCoreForm("a tensor whose rank depends on the data")
+                return value
+            return tuple(map(evaluate, argument)) if isinstance(argument, tuple) else argument
+
+        blocks = [_Nested(self, block, scope) for block in op.blocks]
+        made = convert(b, op.operands, op.keywords | {"blocks": blocks}, evaluate)
+        results = made if isinstance(made, tuple) else (made,)
+        for target, result in zip(op.results, results, strict=False):
+            if isinstance(target, str):
+                self.assign(b, scope, target, result)
+            elif target:
+                for name, item in zip(target, many(result), strict=True):
+                    self.assign(b, scope, name, item)
+        if op.overwrites:
+            scope[op.overwrites] = results[0]
+
+    def assign(self, b: Context, scope: Scope, name: str, result: Any) -> None:
+        if isinstance(result, Value):
+            declared = self.program.declared.get(name)
+            if declared and declared.shape == (1,) and result.ranked and not result.rank:
+                result = compose.reshape(b, result, [1])  # Paddle had no scalars before 2.5.
+            if not result.name:
+                result.name = b.names[0] if name in self.program.anonymous else name
+        scope[name] = result
+
+    def explicit(self, op: Operation, scope: Scope) -> Operation:
+        """`if` or `while`, with the outer variables that its blocks write among its results."""
+        written = (name for block in op.blocks for name in block.writes())
+        changed = tuple(name for name in dict.fromkeys(written) if name in scope)
+        if op.kind == "while":
+            condition, *states = op.operands + tuple(map(Read, changed))
+            (body,) = op.blocks
+            body = Block(body.operations, body.arguments + changed, body.results + changed)
+            keywords = {"states": tuple(states)}
+            return Operation(
+                op.kind, op.name, (condition,), keywords, op.results + changed, blocks=(body,)
+            )
+        wanted = [i for i, target in enumerate(op.results) if self.used.intersection(many(target))]
+        blocks = tuple(
+            replace(block, results=(*(block.results[i] for i in wanted), *changed))
+            for block in op.blocks
+        )
+        return replace(op, results=(*(op.results[i] for i in wanted), *changed), blocks=blocks)
+
+
+class _Nested:
+    """A block of `if` or `while`, as the converters of ONNX's control flow take it."""
+
+    def __init__(self, reader: _Reader, block: Block, scope: Scope) -> None:
+        self.reader, self.block = reader, block
+        visible = (name for name in block.reads() if isinstance(scope.get(name), Value))
+        self.names = [name for name in dict.fromkeys(visible) if name not in block.arguments]
+        self.captures = [scope[name] for name in self.names]
+
+    def __call__(
+        self, b: Context, inputs: Sequence[Value], captures: Sequence[Value]
+    ) -> list[Value]:
+        scope = dict(zip((*self.names, *self.block.arguments), (*captures, *inputs), strict=True))
+        self.reader.run(b, self.block, scope)
+        return [_find(scope, name, b.check.where) for name in self.block.results]

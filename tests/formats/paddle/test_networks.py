@@ -1,0 +1,72 @@
+"""Whole networks, exported as users do with `paddle.jit.save`, against Paddle."""
+
+import numpy as np
+import pytest
+
+import fusewright as fw
+from tests.formats.paddle.oracle import PUBLISHED_MODELS, assert_same, normal, published, runner
+
+
+def images(*shapes):
+    return [{"image": normal(*shape)} for shape in shapes]
+
+
+def tokens(batch, length):
+    return {"ids": np.arange(batch * length).reshape(batch, length) * 7 % 10}
+
+
+def padded(*lengths):
+    return {"x": normal(len(lengths), max(lengths), 4), "lengths": np.array(lengths)}
+
+
+def photographs(batch, height, width):
+    scale = np.tile(np.float32([0.5, 2]), (batch, 1))
+    return {"image": normal(batch, 3, height, width), "scale_factor": scale}
+
+
+LINES = images((1, 3, 4, 20), (2, 3, 4, 32))
+NETWORKS = {
+    "lenet": ("vision.LeNet()", images((1, 1, 28, 28), (2, 1, 28, 28))),
+    "swin": ("Swin()", images((1, 3, 32, 32), (2, 3, 32, 32))),
+    "encoder": ("Encoder()", [tokens(1, 5), tokens(2, 9)]),
+    "lstm": ("Recogniser(nn.LSTM)", LINES),
+    "gru": ("Recogniser(nn.GRU)", LINES),
+    "rnn": ("Recogniser(nn.SimpleRNN, activation='relu')", LINES),
+    "padded_lstm": ("Padded(nn.LSTM(4, 3, direction='bidirect'))", [padded(2, 4), padded(5, 1, 3)]),
+    "picodet": ("PicoDet()", [photographs(1, 32, 32), photographs(2, 48, 64)]),
+    "if": ("Branches()", [{"x": normal(n, 4) + shift} for n, shift in ((1, 9), (3, -9), (3, 1))]),
+    "while": ("Decoder()", [{"x": normal(n, 4) * gain} for n, gain in ((1, 1), (3, 2), (2, 99))]),
+}
+FUSIONS = {"swin": {"layernorm_shift_partition", "fused_attention"}, "encoder": {"fused_attention"}}
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_network_matches_paddle(oracle, name, tmp_path):
+    expression, feeds = NETWORKS[name]
+    program, _ = oracle.export("write_layer", tmp_path, expression, feeds)
+    graph, results = fw.load(program), oracle.call("run", str(program), feeds)
+    for way in ("cpu", "onnx"):
+        run = runner(way, graph, tmp_path)
+        for feed, expected in zip(feeds, results, strict=True):
+            assert_same(run(feed), expected)
+    assert FUSIONS.get(name, set()) <= set(fw.optimize(graph).op_types())
+
+
+def test_quantized_network_matches_paddle(oracle, tmp_path):
+    """Against the eager layer, as Paddle's predictor cannot run these ops from PIR."""
+    (feed,) = images((2, 3, 6, 6))
+    graph = fw.load(oracle.export("write_layer", tmp_path, "Quantized()", [feed])[0])
+    expected = dict.fromkeys(graph.outputs, oracle.call("run_layer", "Quantized()", feed["image"]))
+    assert graph.op_types().count("DequantizeLinear") == 4
+    for way in ("cpu", "onnx"):
+        assert_same(runner(way, graph, tmp_path)(feed), expected)
+
+
+@pytest.mark.parametrize("way", ["cpu", "onnx"])
+@pytest.mark.parametrize("name", PUBLISHED_MODELS)
+def test_published_model_matches_its_recorded_outputs(name, way, tmp_path):
+    folder, inputs, expected = published(name)
+    outputs = runner(way, fw.load(folder), tmp_path)(inputs)
+    assert list(outputs) == list(expected)
+    for key, array in outputs.items():
+        np.testing.assert_allclose(array, expected[key], rtol=0, atol=1e-4)
