@@ -12,11 +12,11 @@ from benchmarks.measurements import OURS, PEERS, Row
 from fusewright.codegen.targets import current_target
 
 
-def machine(threads: int, precision: str = "float32") -> str:
+def machine(threads: int, precision: str = "float32", peers: Sequence[str] = PEERS) -> str:
     details = Path("/proc/cpuinfo")
     lines = details.read_text().splitlines() if details.exists() else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    versions = ", ".join(f"{name} {version(name)}" for name in (OURS, *PEERS))
+    versions = ", ".join(f"{name} {version(name)}" for name in (OURS, *peers))
     return (
         f"{next(names, platform.machine())}, target {current_target().name}, threads: {threads}, "
         f"{precision}; {versions}. Times are medians, and a speed-up is over the faster peer."
