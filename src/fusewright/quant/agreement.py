@@ -19,7 +19,7 @@ from fusewright.quant.samples import Sample
 Channels: TypeAlias = tuple[str, int | None]
 """An output, and the axis that tells its channels apart. None takes it as one channel."""
 
-STEADIEST = 1e-4
+STEADIEST = 1e-6
 """A channel's variance counts as at least this share of its mean square."""
 
 
@@ -85,8 +85,10 @@ def _rows(y: Array, axis: int | None) -> Array:
 
 
 def _variance(count: Array, total: Array, squares: Array) -> Array:
+    """A channel that was always 0 has no size of its own, and borrows that of the others."""
     mean, power = total / np.maximum(count, 1), squares / np.maximum(count, 1)
-    return np.asarray(np.maximum(power - mean**2, STEADIEST * power))
+    variance = np.maximum(power - mean**2, STEADIEST * power)
+    return np.where(power > 0, variance, variance.mean())
 
 
 def _same(want: Any, got: Any) -> bool:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fusewright.ir import dims
 from fusewright.ir.graph import Graph, Value
 from fusewright.ir.op import Array
 from fusewright.quant.balance import balancing_factors
@@ -16,10 +15,10 @@ from fusewright.quant.layers import Layer, readers
 from fusewright.quant.pairs import LEVELS, SMALLEST_STEP
 from fusewright.quant.ranges import METHODS, squared_error
 from fusewright.quant.samples import Progress, Sample
-from fusewright.quant.statistics import Channels, Histogram, Watcher, require_finite
+from fusewright.quant.statistics import Channels, Histogram, Rows, Watcher, require_finite
 
-ROWS_WORTHWHILE = 2
-"""How many times smaller the squared error must get, to pay for finding each row's step."""
+COARSE = 2.5e-4
+"""A row's squared error over its mean square (36 dB) at which it pays to find its own step."""
 
 
 @dataclass(frozen=True)
@@ -57,40 +56,37 @@ def calibrate(
         if all(uses[layer.w] == 1 for layer in group)
     }
     histograms = {x: Histogram() for x in by_input}
-    row_error = {x: 0.0 for x, group in by_input.items() if not any(y.is_conv for y in group)}
+    row_sizes = {x: Rows() for x, group in by_input.items() if not any(y.is_conv for y in group)}
     for x, rows in watch(progress(samples, "Measuring ranges")):
         if (divisors := factors.get(x)) is not None:
             rows /= divisors
         histograms[x].add(rows)
-        if x in row_error:
-            steps = np.maximum(rows.max(1), -rows.min(1)).astype(float) / LEVELS
-            row_error[x] += steps @ steps / 12 / channels[x].rows
+        if x in row_sizes:
+            row_sizes[x].add(rows)
 
     return {
-        x: _encoding(channels[x], factors.get(x), histograms[x], row_error.get(x), method)
+        x: _encoding(channels[x], factors.get(x), histograms[x], row_sizes.get(x), method)
         for x in by_input
         if channels[x].rows
     }
 
 
 def _channel_count(layer: Layer) -> int:
-    group, _, channels, _ = dims.static(layer.filters.shape)
-    return group * channels
+    group, _, channels, _ = layer.filters.shape
+    return int(group * channels)
 
 
 def _encoding(
-    seen: Channels,
-    factors: Array | None,
-    histogram: Histogram,
-    row_error: float | None,
-    method: str,
+    seen: Channels, factors: Array | None, histogram: Histogram, rows: Rows | None, method: str
 ) -> Encoding:
     divisors = 1 if factors is None else factors
-    low, high = METHODS[method](
-        histogram, (seen.low / divisors).min(), (seen.high / divisors).max()
-    )
-    mean = seen.mean / divisors
-    if row_error is not None and row_error * ROWS_WORTHWHILE < squared_error(histogram, low, high):
-        return Encoding(factors=factors, mean=mean)
+    extremes = (seen.low / divisors).min(), (seen.high / divisors).max()
+    (low, high), mean = METHODS[method](histogram, *extremes), seen.mean / divisors
+    if rows:
+        error = squared_error(histogram, low, high) * rows.inverse_power
+        # Balancing leaves little room for new data, and a step for each row never clips.
+        poor = error > COARSE or factors is not None
+        if poor and rows.crest / (12 * LEVELS**2) < error:
+            return Encoding(factors=factors, mean=mean)
     step = float(np.float32(max((high - low) / 255, SMALLEST_STEP)))
     return Encoding(step, round(-low / step), factors, mean)

@@ -29,9 +29,9 @@ from fusewright.quant.search import Metric, hold_budget, require_metric, split
 from fusewright.quant.weights import round_weights
 
 FEW_CHANNELS = 8
-"""With fewer input channels, a layer cannot fill the integer dot-product instructions."""
+"""With fewer inputs to each sum, a layer cannot fill the integer dot-product instructions."""
 FEW_WEIGHTS = 256
-"""With fewer, rounding a matrix product's input takes longer than int8 saves."""
+"""With fewer, rounding a layer's input takes longer than int8 saves."""
 
 
 def quantize(
@@ -117,12 +117,12 @@ def _check_options(data: Any, max_drop: Any, metric: Metric | None, method: Any)
 
 def _slowness(layer: Layer) -> str | None:
     """Why the layer would be slower in int8, or None."""
-    group, outputs, channels, _ = layer.filters.shape
-    depthwise = group > 1 and outputs == channels == 1
-    if channels < FEW_CHANNELS and not depthwise:
-        return f"int8 is slower with fewer than {FEW_CHANNELS} input channels"
-    if not layer.is_conv and outputs * channels < FEW_WEIGHTS:
-        return f"int8 is slower with fewer than {FEW_WEIGHTS} weights"
+    group, outputs, channels, taps = layer.filters.shape
+    if group > 1:
+        slow = channels < FEW_CHANNELS and not outputs == channels == 1
+        return f"int8 is slower with fewer than {FEW_CHANNELS} channels a group" if slow else None
+    if channels * taps < FEW_CHANNELS or outputs * channels * taps < FEW_WEIGHTS:
+        return "int8 is slower for so small a layer"
     return None
 
 

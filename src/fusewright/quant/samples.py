@@ -74,7 +74,7 @@ def checked(graph: Graph, data: Any) -> Iterable[Sample]:
             f"{type(data).__name__}. To read files or images, use `fusewright quantize`."
         )
     admit: Callable[[Sample], dict[str, Any]] = _admission(graph)
-    number = None
+    empty = True
     for number, given in enumerate(data):
         try:
             sample = admit(given)
@@ -89,9 +89,10 @@ def checked(graph: Graph, data: Any) -> Iterable[Sample]:
                     f"Sample {number} of the data: input {name!r} is not finite: it holds NaN or "
                     "infinity. Mend that sample or leave it out."
                 )
+        empty = empty and not any(getattr(sample[name], "size", 1) for name in given)
         yield {name: sample[name] for name in given}
-    if number is None:
-        raise InputError("The calibration data is empty. Give at least one sample.")
+    if empty:
+        raise InputError("The calibration data is empty. Give at least one sample with elements.")
 
 
 def _admission(graph: Graph) -> Callable[[Sample], dict[str, Any]]:

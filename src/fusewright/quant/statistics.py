@@ -70,6 +70,23 @@ class Channels:
         return np.asarray(self._squares / max(self.rows, 1))
 
 
+class Rows:
+    """Means over the rows that are not all zero, in which a small row counts like a large one."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self.inverse_power = self.crest = 0.0
+        """Of 1, and of the row's largest square, over the row's mean square."""
+
+    def add(self, rows: Array) -> None:
+        power = np.einsum("rc,rc->r", rows, rows).astype(float) / rows.shape[1]
+        peaks = np.maximum(rows.max(1), -rows.min(1)).astype(float)[power > 0]
+        power = power[power > 0]
+        self._count += len(power)
+        self.inverse_power += (1 / power - self.inverse_power).sum() / max(self._count, 1)
+        self.crest += (peaks**2 / power - self.crest).sum() / max(self._count, 1)
+
+
 class Histogram:
     """Counts of float32 numbers by their upper 16 bits.
 

@@ -11,8 +11,6 @@ from fusewright.quant.calibration import Encoding
 from fusewright.quant.layers import Layer
 from fusewright.quant.pairs import step_for
 
-PAIR_SAFE = True
-TAPS = True
 BIAS_LEVELS = 2.0**30
 """Other runtimes hold the bias as int32, in units of the product of the two steps."""
 
@@ -42,7 +40,6 @@ def round_weights(layer: Layer, encoding: Encoding) -> Weights:
     filters = balanced_filters(layer, encoding)
     group, outputs, channels, _ = filters.shape
     sums = filters[:, :, : channels - 1 : 2] + filters[:, :, 1::2]
-    sums = sums * PAIR_SAFE
     peaks = [np.abs(part).max((2, 3), initial=0) for part in (filters, sums)]
     steps = step_for(np.maximum(*peaks))
     if encoding.step and layer.bias and layer.bias.data is not None:
@@ -63,7 +60,7 @@ def _round(exact: Array) -> Array:
 
     Neighbouring pixels are alike, so it is mostly the sum of those errors that reaches the output.
     """
-    if exact.shape[3] == 1 or not TAPS:
+    if exact.shape[3] == 1:
         return np.asarray(np.rint(exact))
     below = np.floor(exact)
     fractions = exact - below
