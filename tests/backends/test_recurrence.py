@@ -11,7 +11,8 @@ MODEL = """
 scan (float[n, 5] a, float[n, 5] b, float[t, n, 5] xs, float[5, 5] w)
     => (float[n, 5] last_a, float[n, 5] last_b, float[t, n, 5] ys) {
   last_a, last_b, ys = Scan <num_scan_inputs = 1, body = step (
-      float[n, 5] p, float[n, 5] q, float[n, 5] x) => (float[n, 5] p2, float[n, 5] q2, float[n, 5] y) {
+      float[n, 5] p, float[n, 5] q, float[n, 5] x)
+      => (float[n, 5] p2, float[n, 5] q2, float[n, 5] y) {
     product = MatMul(q, w)
     total = Add(product, x)
     p2 = Tanh(total)

@@ -144,3 +144,26 @@ def test_slices_and_concatenations_of_channels_need_no_kernel():
     engine._executable(list(program.feeds[0].values()), None, timings)
     assert {"Slice", "Concat"} <= set(kernel_ops(engine.graph))
     assert sorted(t.node.op.name for t in timings) == ["Transpose"] * 2 + ["fused_conv"] * 4
+
+
+@pytest.mark.parametrize(
+    "use", ["residual", "also multiplied", "also moved", "a view too", "read later"]
+)
+def test_a_residual_is_overwritten_only_where_nothing_needs_it(use):
+    b = scan.ProgramBuilder()
+
+    def layer(x):
+        return b.MatMul(x, b.weights([130, 130], -0.2, 0.2))
+
+    skip = layer(b.data([130, 130]))
+    y = b.Add(layer(skip if use == "also multiplied" else layer(skip)), skip)
+    if use == "also moved":
+        y = b.Add(y, b.Transpose(skip, perm=(1, 0)))
+    if use == "a view too":
+        y = b.Add(y, b.Slice(skip, starts=(0, 0), steps=(1, 1), shape=(1, 130)))
+    program = b.program(b.Add(layer(y), skip) if use == "read later" else layer(y))
+    scan.run(
+        st.just(program), [scan.Config(), scan.Config(skip=["fuse_elementwise"])], min_success=1
+    )
+    slots = fw.compile(program.graph)._executable._stages[0].region.layout.slots
+    assert len(slots) == (2 if use in ("residual", "also multiplied") else 3)

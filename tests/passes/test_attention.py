@@ -98,8 +98,8 @@ def test_memory_grows_linearly_with_the_sequence():
         b, y = masked_attention()
         program = b.program(y, runs(s=[length]))
         engine = fw.compile(program.graph, threads=1)
-        engine.run(program.feeds[0])
-        return engine._executable._stages[0].region._workspaces[0].size
+        plan = engine._executable._stages[0].region._plan((length,))
+        return plan.arena_bytes + plan.scratch_bytes
 
     assert workspace(2000) < 4.2 * workspace(500)
 

@@ -25,3 +25,13 @@ def test_slots_are_large_enough_and_shared_only_in_turn(tensors):
 
 def test_a_chain_needs_two_slots():
     assert plan_arena([Lifetime(640, i, i + 1) for i in range(50)], estimate=int)[1] == [640, 640]
+
+
+def test_a_result_may_take_the_slot_of_what_it_overwrites():
+    tensors = [
+        Lifetime(64, 0, 2),
+        Lifetime(64, 1, 2),
+        Lifetime(64, 2, 4, replaces=0),
+        Lifetime(64, 3, 4),
+    ]
+    assert plan_arena(tensors, estimate=int)[0] == [0, 1, 0, 1]

@@ -118,7 +118,7 @@ def _share_step(f: Function, board: Pointer, step: Pointer, tasks: Size) -> None
 
 
 def _run(target: Target) -> Function:
-    """run(steps, count, bases, scratch, scratch bytes for each thread, board or null, rounds, width)
+    """run(steps, count, bases, scratch, scratch bytes a thread, board or null, rounds, width)
 
     It walks the table `rounds` times, each with the next `width` entries of `bases`.
     """

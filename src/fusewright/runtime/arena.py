@@ -23,6 +23,8 @@ class Lifetime:
     first: int
     last: int
     """The steps that first write it and last read it."""
+    replaces: int | None = None
+    """A tensor that step `first` reads for the last time, and may overwrite with this one."""
 
 
 def plan_arena(
@@ -42,7 +44,11 @@ def plan_arena(
         # The slot that was freed last is likeliest to be in cache, unless it must grow.
         fitting = (slot for slot in reversed(free) if needed <= typical[slot] <= 16 * needed + 4096)
         slot = next(fitting, None)
-        if slot is None:
+        if tensor.replaces is not None:
+            slot = slot_of[tensor.replaces]
+            expiring[step].remove(slot)
+            free.append(slot)
+        elif slot is None:
             smaller = [slot for slot in free if typical[slot] < needed]
             slot = max(smaller or free, key=typical.__getitem__, default=None)
         if slot is None:

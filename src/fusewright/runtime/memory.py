@@ -14,9 +14,22 @@ ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
 
 
+def _is_large(size: int) -> bool:
+    return size >= _HUGE_PAGE // 2 and hasattr(mmap, "MADV_HUGEPAGE")
+
+
+def allocate_with_room(size: int) -> Array:
+    """At least `size` bytes. Pages that are never touched cost nothing, and those that were stay
+    useful when a larger input comes."""
+    if _is_large(size):
+        with contextlib.suppress(InputError):
+            return allocate(size + min(15 * size, 1 << 30))
+    return allocate(size)
+
+
 def allocate(size: int) -> Array:
     """Zeroed, aligned bytes. Large blocks ask for huge pages, which fault in far faster."""
-    large = size >= _HUGE_PAGE // 2 and hasattr(mmap, "MADV_HUGEPAGE")
+    large = _is_large(size)
     alignment = _HUGE_PAGE if large else ALIGNMENT
     try:
         if large:

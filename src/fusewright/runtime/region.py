@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -12,16 +13,18 @@ from enum import IntEnum
 
 import numpy as np
 
+from fusewright.errors import InputError
 from fusewright.ir import dims
 from fusewright.ir.dims import Atom, Shape, Size
 from fusewright.ir.op import Array, DType
 from fusewright.kernels.dispatch import STEP_HEADER
 from fusewright.kernels.kernel import STATUS, THREADS
 from fusewright.runtime.loader import Library
-from fusewright.runtime.memory import ALIGNMENT, allocate, out_of_memory
+from fusewright.runtime.memory import ALIGNMENT, allocate, allocate_with_room, out_of_memory
 from fusewright.runtime.pool import POOL, run_function
 
 PLANS_KEPT = 256
+WARM_BYTES = 1 << 28
 _PAGE = 4096
 
 
@@ -88,7 +91,7 @@ class _Workspace:
 
     def reserve(self, size: int) -> None:
         self.memory, self.size = allocate(0), 0
-        self.memory = allocate(size + size // 4)  # Pages that are never touched cost nothing.
+        self.memory = allocate_with_room(size)
         self.size, self.address = len(self.memory), self.memory.ctypes.data
         self.bases[Base.ARENA] = self.address
 
@@ -130,10 +133,21 @@ class Region:
         """Run once for each row of `addresses`, which are those of the inputs and the outputs."""
         plan = self._plan(sizes)
         work = self._workspace(plan)
-        shared = np.tile(work.bases[: Base.EXTERNAL], (len(addresses), 1))
+        shared = np.tile(
+            np.frombuffer(bytes(work.bases), np.int64, Base.EXTERNAL), (len(addresses), 1)
+        )
         bases = np.concatenate([shared, addresses], axis=1, dtype=np.int64)
         self._call(plan, work, 0, len(self.layout.steps), bases.ctypes.data, len(bases))
         self._workspaces.append(work)
+
+    def warm_up(self, sizes: tuple[int, ...]) -> None:
+        """Take the page faults of a first run at `sizes` now, within reason."""
+        with contextlib.suppress(InputError):
+            plan = self._plan(sizes)
+            if (needed := plan.arena_bytes + self.threads * plan.scratch_bytes) <= WARM_BYTES:
+                work = self._workspace(plan)
+                work.memory[:needed:_PAGE] = 0
+                self._workspaces.append(work)
 
     def _workspace(self, plan: _Plan) -> _Workspace:
         try:

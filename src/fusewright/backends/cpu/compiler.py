@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -74,76 +75,120 @@ def _gather_weights(constants: Mapping[Value, DType]) -> tuple[Array, dict[Value
     return block, offsets
 
 
-def compile_region(
-    nodes: Sequence[Node],
-    exported: Sequence[Value],
-    target: Target,
-    context: Context,
-) -> Compiled:
-    storage, module, estimate = Storage(nodes, exported), Module(target), context.estimate
-    half = half_precision(storage, exported) if context.precision == "fp16" else set()
+def _overwritable(parts: Sequence[Node], result: Value) -> list[Value]:
+    """The operands that the kernel reads only at the very element that it is about to store."""
+    aligned, other = {result: None}, set()
+    for node in reversed(parts):
+        direct = node.op.formula and node.output in aligned and node.output not in other
+        for value in node.inputs:
+            if direct and value.shape == result.shape:
+                aligned[value] = None
+            else:
+                other.add(value)
+    made = {value for node in parts for value in node.outputs}
+    return [value for value in aligned if value not in other and value not in made]
 
-    def stored(value: Value) -> DType:
-        return F16 if storage[value].root in half else value.dtype
 
-    def kernel_for(parts: list[Node], outer: dict[Value, Value]) -> Kernel:
-        return Kernel(
-            target,
-            parts,
-            list(outer),
-            estimate,
-            lambda value: storage[outer.get(value, value)].pitch,
-            lambda value: stored(outer.get(value, value)),
-        )
+@dataclass(frozen=True)
+class _Written:
+    """A kernel, with its tensors as the region knows them."""
 
-    generated: list[tuple[Kernel, str, dict[Value, Value]]] = []
-    infos = []
-    first_use: dict[Value, int] = {}
-    last_use: dict[Value, int] = {}
-    for node in storage.work:
-        if all(value.size == 0 for value in node.outputs):
-            continue
+    symbol: str
+    kernel: Kernel
+    arguments: list[Size | Value]
+    result: Value
+    overwritable: list[Value]
+    info: KernelInfo
+
+
+class _RegionCompiler:
+    def __init__(
+        self, nodes: Sequence[Node], exported: Sequence[Value], target: Target, context: Context
+    ) -> None:
+        self.exported, self.estimate = exported, context.estimate
+        self.made = {value for node in nodes for value in node.outputs}
+        self.storage, self.module = Storage(nodes, exported), Module(target)
+        self.half = half_precision(self.storage, exported) if context.precision == "fp16" else set()
+        work = (node for node in self.storage.work if any(v.size != 0 for v in node.outputs))
+        self.written = [self.write(node) for node in work]
+
+    def stored(self, value: Value) -> DType:
+        return F16 if self.storage[value].root in self.half else value.dtype
+
+    def write(self, node: Node) -> _Written:
         parts, results = _opened(node)
         outer = dict(zip(results, node.outputs, strict=True))
-        k = kernel_for(parts, outer)
-        kernels.generate(k)
-        for value in k.arguments:
-            if isinstance(value, Value):
-                root = storage[outer.get(value, value)].root
-                first_use.setdefault(root, len(generated))
-                last_use[root] = len(generated)
-        generated.append((k, module.add(k), outer))
-        gathers = [next(p for p in parts if look.indices in p.inputs[1:]) for look in k.lookups]
-        infos.append(KernelInfo(node, k.flops, tuple(gathers)))
-
-    made = {value for node in nodes for value in node.outputs}
-    inputs = [value for value in first_use if value not in made and value.data is None]
-    weights, offsets = _gather_weights({v: stored(v) for v in first_use if v.data is not None})
-    hidden = made.difference(exported)
-    inner = [value for value in first_use if value in hidden]
-    slot_of, slots = plan_arena(
-        [Lifetime(v.size * stored(v).itemsize, first_use[v], last_use[v]) for v in inner], estimate
-    )
-    homes = {
-        **{value: Place(Base.WEIGHTS, offset) for value, offset in offsets.items()},
-        **{value: Place(Base.ARENA, 0, slot) for value, slot in zip(inner, slot_of, strict=True)},
-        **{value: Place(Base.EXTERNAL + i, 0) for i, value in enumerate((*inputs, *exported))},
-    }
-
-    def place(value: Value) -> Place:
-        view = storage[value]
-        home = homes[view.root]
-        return Place(int(home.base), home.offset + view.offset * stored(value).itemsize, home.slot)
-
-    steps = tuple(
-        Step(
-            name,
-            k.tasks,
-            k.scratch_bytes,
-            tuple(place(outer.get(x, x)) if isinstance(x, Value) else x for x in k.arguments),
+        k = Kernel(
+            self.module.target,
+            parts,
+            results,
+            self.estimate,
+            lambda value: self.storage[outer.get(value, value)].pitch,
+            lambda value: self.stored(outer.get(value, value)),
         )
-        for k, name, outer in generated
-    )
-    layout = Layout(steps, tuple(slots), len(inputs), tuple((v.dtype, v.shape) for v in exported))
-    routines = frozenset(name for k, _, _ in generated for name in k.routines)
-    return Compiled(module, routines, layout, weights, tuple(inputs), tuple(infos))
+        kernels.generate(k)
+        gathers = (next(p for p in parts if look.indices in p.inputs[1:]) for look in k.lookups)
+        arguments = [outer.get(x, x) if isinstance(x, Value) else x for x in k.arguments]
+        info = KernelInfo(node, k.flops, tuple(gathers))
+        spare = _overwritable(parts, results[0])
+        return _Written(self.module.add(k), k, arguments, node.output, spare, info)
+
+    def roots(self, written: _Written) -> list[Value]:
+        return [self.storage[x].root for x in written.arguments if isinstance(x, Value)]
+
+    def lifetimes(self, steps: Mapping[Value, list[int]]) -> list[Lifetime]:
+        """A result may take the place of an operand that it outlives: a residual, above all."""
+        numbers = {value: number for number, value in enumerate(steps)}
+
+        def lifetime(value: Value) -> Lifetime:
+            first, last = steps[value][0], steps[value][-1]
+            written = self.written[first]
+            spare = (
+                numbers[x]
+                for x in written.overwritable
+                if written.result is value and x in steps and steps[x][-1] == first
+                if self.stored(x) == self.stored(value) and self.roots(written).count(x) == 1
+            )
+            return Lifetime(
+                value.size * self.stored(value).itemsize, first, last, next(spare, None)
+            )
+
+        return list(map(lifetime, steps))
+
+    def finish(self) -> Compiled:
+        steps: defaultdict[Value, list[int]] = defaultdict(list)
+        for step, written in enumerate(self.written):
+            for root in self.roots(written):
+                steps[root].append(step)
+        inputs = [value for value in steps if value not in self.made and value.data is None]
+        weights, offsets = _gather_weights({v: self.stored(v) for v in steps if v.data is not None})
+        hidden = self.made.difference(self.exported)
+        inner = {value: used for value, used in steps.items() if value in hidden}
+        slot_of, slots = plan_arena(self.lifetimes(inner), self.estimate)
+        external = (*inputs, *self.exported)
+        homes = {
+            **{value: Place(Base.WEIGHTS, offset) for value, offset in offsets.items()},
+            **{v: Place(Base.ARENA, 0, slot) for v, slot in zip(inner, slot_of, strict=True)},
+            **{value: Place(Base.EXTERNAL + i, 0) for i, value in enumerate(external)},
+        }
+
+        def place(value: Value) -> Place:
+            view = self.storage[value]
+            home, offset = homes[view.root], view.offset * self.stored(value).itemsize
+            return Place(int(home.base), home.offset + offset, home.slot)
+
+        def step_of(w: _Written) -> Step:
+            arguments = tuple(place(x) if isinstance(x, Value) else x for x in w.arguments)
+            return Step(w.symbol, w.kernel.tasks, w.kernel.scratch_bytes, arguments)
+
+        outputs = tuple((value.dtype, value.shape) for value in self.exported)
+        layout = Layout(tuple(map(step_of, self.written)), tuple(slots), len(inputs), outputs)
+        routines = frozenset(name for w in self.written for name in w.kernel.routines)
+        infos = tuple(w.info for w in self.written)
+        return Compiled(self.module, routines, layout, weights, tuple(inputs), infos)
+
+
+def compile_region(
+    nodes: Sequence[Node], exported: Sequence[Value], target: Target, context: Context
+) -> Compiled:
+    return _RegionCompiler(nodes, exported, target, context).finish()

@@ -118,6 +118,7 @@ class Program:
         compiled = compile_region(nodes, exported, self.target, context)
         library = Library.of(compiled.module, compiled.routines)
         region = Region(compiled.layout, library, compiled.weights, threads)
+        region.warm_up(tuple(context.estimate(atom.dim) for atom in region.symbols))
         return _Stage(compiled.inputs, tuple(exported), region, compiled.kernels)
 
     def __call__(
