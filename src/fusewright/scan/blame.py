@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
 from fusewright.backends import find_backend
-from fusewright.backends.delegate import self_contained
 from fusewright.engine.compiler import thread_count
-from fusewright.ir import dims
 from fusewright.ir.graph import Graph, Node, Value
+from fusewright.ir.op import Array
+from fusewright.ir.rebuild import rebuild
 from fusewright.ops.evaluator import evaluate
 from fusewright.passes.partition import extract
 from fusewright.scan.compare import compare
@@ -105,9 +105,8 @@ class Kernels:
         made = (value for node in nodes for value in node.outputs)
         results = [value for value in made if not inside.issuperset(self.graph.users[value])]
         piece, inputs = extract(nodes, results)
-        piece, carried = self_contained(piece)
-        lengths = (max(0, dims.evaluate(size, self.sizes)) for size in carried.values())
-        arrays = [*map(self.values.get, inputs), *(np.empty((n, 0), np.float32) for n in lengths)]
+        piece, lengths = self._with_symbols(piece)
+        arrays = [*map(self.values.get, inputs), *lengths]
         try:
             threads = thread_count(config.threads)
             got = self.backend.prepare(piece, threads=threads, context=self.trial.context)(arrays)
@@ -121,6 +120,18 @@ class Kernels:
         expected = dict(zip(labels, map(self.values.get, results), strict=True))
         verdict, text = Judge(piece, feed, expected, config)(dict(zip(labels, got, strict=False)))
         return text if verdict == "mismatch" else ""
+
+    def _with_symbols(self, piece: Graph) -> tuple[Graph, list[Array]]:
+        """Dynamic sizes stay dynamic: each arrives as the length of an empty input.
+
+        One that may be negative cannot, and is fixed at its value.
+        """
+        if signed := {atom: self.sizes[atom] for atom in piece.symbols if atom.bounds[0] < 0}:
+            piece = rebuild(piece, sizes=signed)
+        symbols, kind = sorted(piece.symbols), np.dtype(np.float32)
+        carriers = (Value(f"size_{i}", kind, (atom.dim, 0)) for i, atom in enumerate(symbols))
+        lengths = [np.empty((self.sizes[atom], 0), kind) for atom in symbols]
+        return replace(piece, inputs=(*piece.inputs, *carriers)), lengths
 
     def alone(self) -> Culprit | None:
         for node in self.graph.nodes:

@@ -86,8 +86,10 @@ def _verify_command(config: Config, words: list[str]) -> str | None:
 
 def for_part(config: Config, part: Program) -> Config:
     """`config` without what it says of the whole program."""
-    names = part.feeds[0]
-    shapes = {name: shape for name, shape in (config.shapes or {}).items() if name in names}
+    given, feed = config.shapes or {}, part.feeds[0]
+    if given and not any(isinstance(shape, Range) for shape in given.values()):
+        given = {name: array.shape for name, array in feed.items()}  # Cut edges are fixed too.
+    shapes = {name: shape for name, shape in given.items() if name in feed}
     return replace(config, shapes=shapes, ops=None, subgraphs=None, left_over=None)
 
 

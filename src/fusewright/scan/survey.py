@@ -159,25 +159,24 @@ def _is_finding(outcome: Outcome, config: Config) -> bool:
 def _examine_and_reduce(
     worker: Worker, program: Program, config: Config
 ) -> tuple[Outcome, Program, Config]:
+    """A process that went wrong may have spoilt its memory, so the next graph gets a new one."""
     first = worker.examine(program, config)
     if not _is_finding(first, config) or first.verdict == "hang":
         return first, program, config
-
-    def retry(part: Program) -> Outcome:
-        return worker.examine(part, for_part(config, part))
+    outcomes: dict[bytes, Outcome] = {}
 
     def fails(part: Program) -> bool:
-        again = retry(part)
-        return (again.verdict, again.error) == (first.verdict, first.error)
+        again = worker.examine(part, for_part(config, part))
+        same = (again.verdict, again.error) == (first.verdict, first.error)
+        outcomes.update({part.onnx.SerializeToString(): again} if same else {})
+        return same
 
     part = reduce(program, fails, seconds=REDUCE_SECONDS)
+    worker.close()
     if part is None:
         return replace(first, problem=f"{first.problem} It did not fail again."), program, config
-    return (
-        replace(first, problem=retry(part).problem or first.problem),
-        part,
-        for_part(config, part),
-    )
+    last = outcomes.get(part.onnx.SerializeToString(), first)
+    return replace(first, problem=last.problem), part, for_part(config, part)
 
 
 def _ranges(program: Program, rng: random.Random) -> Shapes:

@@ -12,6 +12,7 @@ from fusewright.scan.generator import (
     integers,
     products,
     spellings,
+    tangles,
     transformers,
     windows,
 )
@@ -28,6 +29,7 @@ __all__ = [
     "integers",
     "products",
     "spellings",
+    "tangles",
     "transformers",
     "windows",
 ]

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 from onnx import helper
 
-from fusewright.scan.generator import surroundings
 from fusewright.scan.generator.draft import ANY, FIXED, Axis, Draft, Tensor
 from fusewright.scan.generator.operands import SLIP, broadcastable, from_whole, is_clear, reduced
 from fusewright.scan.generator.plants import plant
+from fusewright.scan.generator.tangles import moved
 
 WHOLE = (np.int8, np.uint8, np.int16, np.int32, np.int64, np.int64, np.uint32, np.uint64)
 
@@ -132,11 +132,6 @@ def integer_conv(d: Draft) -> None:
     d.QLinearConv(x, np.float32(0.125), x_zero, *weights, out_step, x_zero, pads=pads)
 
 
-def _moved(d: Draft, x: Tensor) -> Tensor:
-    step = d.pick(surroundings.reshape, surroundings.sliced, surroundings.transpose)
-    return step(d, x) or x
-
-
 @plant(weight=2, float32_only=True)
 def quantized_linear(d: Draft) -> None:
     """The weights have one step, or one for each column, or by a slip for each row."""
@@ -152,13 +147,13 @@ def quantized_linear(d: Draft) -> None:
     y = d.MatMul(x, d.Transpose(w, perm=[1, 0]) if flipped else w)
     y = d.Add(y, d.weights(columns)) if d.chance(0.5) else y
     if d.chance(0.6):
-        _quantized(d, _moved(d, y) if d.chance(0.5) else y, _zero_point(d, np.uint8))
+        _quantized(d, moved(d, y, d.between(0, 1)), _zero_point(d, np.uint8))
 
 
 @plant(float32_only=True)
 def quantized_movement(d: Draft) -> None:
     x = d.input(*[Axis(0, 9)] * d.between(1, 3))
-    x = d.Concat(x, d.input(*x.shape), axis=-1) if d.chance(0.3) else _moved(d, x)
-    y = _moved(d, _quantized(d, x, _zero_point(d, d.pick(np.uint8, np.int8))))
+    x = d.Concat(x, d.input(*x.shape), axis=-1) if d.chance(0.3) else moved(d, x, 1)
+    y = moved(d, _quantized(d, x, _zero_point(d, d.pick(np.uint8, np.int8))), 1)
     if d.chance(0.5):
         _quantized(d, y, _zero_point(d, np.uint8))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -114,10 +114,11 @@ def concat(d: Draft, x: Tensor) -> Tensor | None:
     def another() -> Tensor:
         others = replaced(x.shape, axis)
         alike = [y for y in d.usable() if y.rank == x.rank and replaced(y.shape, axis) == others]
-        if alike and d.chance(0.4):
+        if alike and x.dtype == d.dtype and d.chance(0.4):
             return d.rng.choice(alike)
-        part = d.input(*replaced(x.shape, axis, d.pick(ANY, FIXED, Axis(8, static=True), 0)))
-        return activation(d, part) if d.chance(0.4) else part
+        length = d.pick(ANY, FIXED, Axis(8, static=True), 0)
+        part = d.input(*replaced(x.shape, axis, length), dtype=x.dtype)
+        return activation(d, part) if x.dtype == d.dtype and d.chance(0.4) else part
 
     parts = d.shuffled([x, *(another() for _ in range(d.pick(1, 1, 2, 3)))])
     return d.op("Concat", *parts, axis=axis - x.rank * d.chance(0.3))
@@ -150,7 +151,7 @@ def _pad(d: Draft, x: Tensor) -> Tensor | None:
         return d.between(-1 if crops else 0, room) if axis in axes else 0
 
     pads = [amount(axis) for axis in [*range(x.rank)] * 2]
-    return d.op("Pad", x, pads, *[d.pick(0, -1.5)] * (mode == "constant"), mode=mode)
+    return d.op("Pad", x, pads, *[d.pick(0, 3)] * (mode == "constant"), mode=mode)
 
 
 def _repeat(d: Draft, x: Tensor) -> Tensor | None:
@@ -211,17 +212,18 @@ def _project(d: Draft, x: Tensor) -> Tensor | None:
     return d.op("MatMul", x, d.weights(depth, d.between(1, 40), low=-reach, high=reach))
 
 
-STEPS: tuple[Callable[[Draft, Tensor], Tensor | None], ...] = (
+Step: TypeAlias = Callable[[Draft, Tensor], Tensor | None]
+MOVES: tuple[Step, ...] = (*[reshape, transpose, sliced, concat] * 2, _pad, _repeat, _gather)
+"""These take any dtype."""
+STEPS: tuple[Step, ...] = (
+    *MOVES,
     *[activation] * 3,
     *[binary] * 5,
-    *[reshape, transpose, sliced, concat, reduction] * 2,
+    *[reduction] * 2,
     _of_positive,
     _stepwise,
     _select,
     _split,
-    _pad,
-    _repeat,
-    _gather,
     _softmax,
     _project,
 )
