@@ -142,6 +142,24 @@ def test_awkward_arrays(name):
         assert_right(engine, graph, {"x0": awkward})
 
 
+def test_empty_tensors(name):
+    b = Builder()
+    x = b.input("x", np.float32, ["n", 1, "h", 1])
+    turned = b.Transpose(b.Transpose(x, perm=(3, 1, 0, 2)), perm=(1, 2, 0, 3))
+    graph = b.finish([turned, b.Neg(b.input("none", np.float32, [0, 4]))])
+    engine = fw.compile(graph, backend=name)
+    for shape in ((15, 1, 1, 1), (0, 1, 9, 1), (2, 1, 3, 1)):
+        assert_right(engine, graph, {"x": np.ones(shape, "f"), "none": np.ones((0, 4), "f")})
+
+
+def test_int8_values_that_end_in_floats(name):
+    graph = fw.load(
+        parse("""g (int8[1, 1, 2, 2] x) => (float[1, 1, 1, 1] y) <float s = {0.5}, int8 z = {0}> {
+            d = DequantizeLinear(x, s, z)   y = MaxPool<kernel_shape = [2, 2]>(d) }""")
+    )
+    assert_right(fw.compile(graph, backend=name), graph, {"x": [[[[1, -2], [3, 0]]]]})
+
+
 def test_bad_inputs_are_our_errors(name):
     b = Builder()
     graph = b.finish(b.Gather(np.ones(4, "f"), b.input("ids", np.int64, ["n"]), axis=0))

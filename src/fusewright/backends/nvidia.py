@@ -69,8 +69,7 @@ class TensorRtBackend(OnnxRuntimeBackend):
         super().__init__(providers=providers, min_subgraph_size=min_subgraph_size, **options)
 
     def refusal(self, node: Node) -> str | None:
-        reason = super().refusal(node)
-        return reason or ("its output's shape depends on data" if node.defines else None)
+        return "its output's shape depends on data" if node.defines else super().refusal(node)
 
     def build(self, graph: Graph, *, threads: int, context: Context) -> Executable:
         """`precision="fp16"` means the same as the option `fp16`."""

@@ -6,7 +6,7 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Iterable, Mapping
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -85,7 +85,7 @@ class OnnxRuntimeBackend(Peer):
             session = self._through_cache(file, threads, key)
         else:  # What other providers compile cannot be written as a model.
             options = self._options(threads, self.graph_optimization)
-            session = runtime().InferenceSession(file, options, providers, enable_fallback=False)
+            session = _start(file, options, providers)
         started = session.get_providers()
         if failed := [name for name, _ in providers if name not in started]:
             raise UnsupportedError(
@@ -97,16 +97,15 @@ class OnnxRuntimeBackend(Peer):
 
     def _through_cache(self, file: Path, threads: int, key: str) -> Any:
         """The entry is the model as ONNX Runtime optimized it for this processor."""
-        start = runtime().InferenceSession
         if (stored := self.cache.read(key)) is not None:
             with contextlib.suppress(Exception):  # It does not read back all that it writes.
-                return start(bytes(stored), self._options(threads, "none"), self.providers)
+                return _start(bytes(stored), self._options(threads, "none"), self.providers)
         options = self._options(threads, self.graph_optimization)
         if len(list(file.parent.iterdir())) > 1:  # Weights in a file of their own do not fit one.
-            return start(file, options, self.providers)
+            return _start(file, options, self.providers)
         with tempfile.TemporaryDirectory(prefix="fusewright-") as folder:
             options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
-            session = start(file, options, self.providers)
+            session = _start(file, options, self.providers)
             self.cache.write(key, Path(options.optimized_model_filepath).read_bytes())
         return session
 
@@ -118,3 +117,11 @@ class OnnxRuntimeBackend(Peer):
         for name, setting in {"session.force_spinning_stop": "1", **self.config}.items():
             options.add_session_config_entry(name, str(setting))
         return options
+
+
+def _start(model: Path | bytes, options: Any, providers: list[Provider]) -> Any:
+    start = partial(runtime().InferenceSession, model, options, providers, enable_fallback=False)
+    try:
+        return start()
+    except Exception:  # From opset 21 on, this optimizer makes ill-typed nodes of int8 ones.
+        return start(disabled_optimizers=["QDQPropagationTransformer"])

@@ -14,6 +14,7 @@ import numpy as np
 from fusewright.backends.imports import import_engine
 from fusewright.backends.peer import Extents, Peer, Session
 from fusewright.backends.protocol import Executable
+from fusewright.backends.reference import ReferenceBackend
 from fusewright.errors import InputError, UnsupportedError
 from fusewright.ir.graph import Graph, Node
 from fusewright.passes.pipeline import Context
@@ -61,15 +62,22 @@ class OpenVinoBackend(Peer):
         return f"{self.title} {runtime().__version__} {self.device} {self.config}"
 
     def refusal(self, node: Node) -> str | None:
-        reason = super().refusal(node)
-        narrowed = (v.dtype for v in (*node.inputs, *node.outputs) if v.dtype in _NARROWED)
-        return reason or next((f"OpenVINO would narrow its {d} values" for d in narrowed), None)
+        for value in (*node.inputs, *node.outputs):
+            if value.dtype in _NARROWED:
+                return f"OpenVINO would narrow its {value.dtype} values"
+            if value.size == 0:
+                return "OpenVINO can crash on empty tensors"
+        return super().refusal(node)
 
     def build(self, graph: Graph, *, threads: int, context: Context) -> Executable:
         executable = super().build(graph, threads=threads, context=context)
+        reference = ReferenceBackend().prepare(graph, threads=threads, context=context)
+        filled = [number for number, value in enumerate(graph.inputs) if value.size != 0]
         wide = [number for number, value in enumerate(graph.inputs) if value.dtype == np.int64]
 
         def run(inputs: Sequence[Any]) -> list[Any]:
+            if any(np.size(inputs[number]) == 0 for number in filled):
+                return reference(inputs)  # OpenVINO may answer with the shapes of its last run.
             if any((inputs[number] != inputs[number].astype(np.int32)).any() for number in wide):
                 raise InputError(
                     "OpenVINO computes int64 in 32 bits, and was about to get a value that does "

@@ -107,6 +107,10 @@ class Peer(Delegate):
 
         return run
 
+    def refusals(self, graph: Graph) -> Mapping[Node, str]:
+        self.identity()  # An engine that is missing is an error even if it would get nothing.
+        return super().refusals(graph)
+
     def refusal(self, node: Node) -> str | None:
         """Ask the engine itself, once for each kind of node."""
         kind = (self.identity(), _kind(node))
