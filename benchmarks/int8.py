@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json as json_format
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from benchmarks.zoo import MODELS, Model, from_hub
 from fusewright.cli import options, reporting_errors, terminal
 from fusewright.cli.timing import find_peer, left_dynamic, open_peer, race, timed
 from fusewright.engine.compiler import thread_count
-from fusewright.errors import InputError, UnsupportedError
+from fusewright.errors import InputError
 from fusewright.formats.images import ImageReader, find_files
 from fusewright.quant.quantizer import quantize_with_report
 from fusewright.quant.ranges import DEFAULT_METHOD
@@ -169,16 +170,21 @@ def _top_1(floats: Any, integers: Any, labels: Any) -> Iterator[Row]:
     yield _figure("our file: top-1 agreement, %", _percent(integers == floats))
 
 
+def _word_pieces(line: str, vocabulary: Mapping[str, int]) -> Iterator[int]:
+    """BERT's tokens for ASCII text: the longest known piece first."""
+    for word in ["[CLS]", *re.findall(r"[a-z0-9]+|\S", line.lower()), "[SEP]"]:
+        while word != "##":
+            end = max(end for end in range(len(word) + 1) if word[:end] in vocabulary)
+            yield vocabulary[word[:end]]
+            word = f"##{word[end:]}"
+
+
 def _sentences() -> list[data.Inputs]:
     from huggingface_hub import hf_hub_download
 
-    try:
-        from tokenizers import Tokenizer
-    except ImportError:
-        raise UnsupportedError("minilm's sentences need `pip install '.[bench]'`.") from None
-    tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json"))
-    tokenizer.no_padding()
-    rows = [np.array([tokenizer.encode(line).ids]) for line in SENTENCES.read_text().splitlines()]
+    tokenizer = json_format.loads(Path(hf_hub_download(MINILM, "tokenizer.json")).read_bytes())
+    vocabulary, lines = tokenizer["model"]["vocab"], SENTENCES.read_text().splitlines()
+    rows = [np.array([list(_word_pieces(line, vocabulary))], np.int64) for line in lines]
     return [
         {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
         for ids in rows
