@@ -10,7 +10,7 @@ import fusewright as fw
 from fusewright import scan
 from fusewright.backends.cpu.support import is_native
 from fusewright.ir.op import OPS
-from tests.kernels.support import BACKENDS, kernel_ops, runs, scan_kernels, widths
+from tests.kernels.support import BACKENDS, both, kernel_ops, runs, scan_kernels, widths
 
 FLOATS = [0, 1, -1, 0.5, -1.5, 2.5, 3, -7, 1e-3, 20, -90, 1e10, -3e38, np.inf, -np.inf, np.nan]
 ATTRIBUTES = {
@@ -167,3 +167,14 @@ def test_a_residual_is_overwritten_only_where_nothing_needs_it(use):
     )
     slots = fw.compile(program.graph)._executable._stages[0].region.layout.slots
     assert len(slots) == (2 if use in ("residual", "also multiplied") else 3)
+
+
+@pytest.mark.parametrize("sizes", [(2, 3, 4, 5, 7), (31, 37, 41, 43), ("n", 37, "m", 43)])
+def test_long_chains_of_unaligned_reshapes_do_not_overflow_their_indices(sizes):
+    b, rng = scan.ProgramBuilder(), np.random.default_rng(0)
+    x = b.data(sizes)
+    for _ in range(14):
+        x = b.Reshape(x, shape=[x.shape[axis] for axis in rng.permutation(x.rank)])
+        x = b.Transpose(x, perm=rng.permutation(x.rank))
+    program = b.program(x, runs(n=[31], m=[41]))
+    np.testing.assert_array_equal(*both(program.graph, *program.feeds))

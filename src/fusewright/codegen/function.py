@@ -229,7 +229,7 @@ class Function:
 
     def index(self, size: Size) -> Vec:
         if not isinstance(size, Dim):
-            return self.constant(size, I64)
+            return self.constant(wrapped(size), I64)
         with self._hoisted(size.symbols) as known:
             if size not in known:
                 known[size] = self._polynomial(size)
@@ -253,7 +253,7 @@ class Function:
             return self.argument(size)
         constant = dict(size.terms).get((), 0)
         if constant:
-            return self.index(size - constant) + constant
+            return self.index(size - constant) + wrapped(constant)
         factor, rest = split(size, inner)
         value, depth = self._atom(inner), self._rank(inner.symbols)[0]
         value = value if factor == 1 else value * self._pinned(factor, depth)
@@ -300,6 +300,11 @@ class Exit:
     def __call__(self, condition: Vec) -> None:
         (stay,) = self.f._labels(1)
         self.f.do(f"br {condition}, label %{self.label}, label %{stay}\n{stay}:")
+
+
+def wrapped(number: int) -> int:
+    """A coefficient may pass 64 bits where terms cancel. Their sum is right all the same."""
+    return (number + 2**63) % 2**64 - 2**63
 
 
 def split(size: Size, atom: Atom) -> tuple[Size, Size]:

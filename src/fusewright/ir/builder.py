@@ -175,7 +175,8 @@ def bind(node: Node, results: Sequence[Any], values: dict[Atom, Any]) -> None:
 
 def _plain(attr: Any) -> Any:
     """Attributes hold tuples and Python numbers, so that equal ones compare and hash as equal."""
-    if isinstance(attr, list | tuple | range):
+    integers = isinstance(attr, np.ndarray) and attr.ndim == 1 and attr.dtype.kind in "iu"
+    if integers or isinstance(attr, list | tuple | range):
         return tuple(map(_plain, attr))
     return attr.item() if isinstance(attr, np.generic) else attr
 

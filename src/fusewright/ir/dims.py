@@ -264,11 +264,22 @@ def floordiv(a: Size, b: Size) -> Size:
     if low // b == high // b:
         return low // b
     whole = from_terms((m, c // b) for m, c in a.terms if not m or c % b == 0)
+    if not _stays_small(a - whole * b, a):
+        whole = 0
     return within(whole + _divide_remainder(a - whole * b, b), low // b, high // b)
 
 
+def _stays_small(part: Size, whole: Size) -> bool:
+    """Whether some terms of `whole` are safe to divide by themselves in 64 bits.
+
+    Terms that cancel, as those of a remainder do, can each be far larger than their sum, and
+    would grow with every further division.
+    """
+    cancels = any(m and c < 0 for m, c in terms_of(whole))
+    return not cancels or all(a.kind == "symbol" for m, _ in terms_of(part) for a in m)
+
+
 def _divide_remainder(a: Size, b: int) -> Size:
-    """a // b, where b divides no coefficient and the constant term is below b."""
     low, high = bounds(a)
     if low // b == high // b:
         return low // b
@@ -297,8 +308,8 @@ def _divide_by_dim(a: Size, b: Dim) -> Size:
         quotient, rest = 0, a
         while rest != 0 and (step := _divide_term(leading(rest), leading(b))):
             quotient, rest = quotient + from_terms([step]), rest - from_terms([step]) * b
-        if rest != 0:
-            quotient, rest = 0, a
+    if rest != 0 and (len(b.terms) > 1 or not _stays_small(rest, a)):
+        quotient, rest = 0, a
     low, high = bounds(rest)
     if rest == 0 or (low >= 0 and high < b.bounds[0]):
         return quotient

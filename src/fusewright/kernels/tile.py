@@ -97,7 +97,7 @@ class Tile:
         out_pitch: Size | None = None,
         ahead: tuple[Pointer, Size] | None = None,
     ) -> None:
-        """Call the routine. It starts from `out` if `resume` is not 0, and from zeros otherwise.
+        """Call the routine. It adds to `out` if `resume` is not 0, and overwrites it otherwise.
 
         `ahead` is memory to prefetch meanwhile, and by how many bytes to advance at each step.
         """
@@ -129,9 +129,6 @@ def library(target: Target, name: str) -> Module:
     for height in f.cases(rows, range(1, tile.rows + 1)):
         zero = f.constant(0, tile.dtype, tile.lanes)
         sums = {(r, v): f.variable(zero) for r in range(height) for v in range(tile.vectors)}
-        with f.when(f.less(0, resume)):
-            for total, place in _places(f, tile, sums, out, pitch):
-                total.set(place.load(tile.lanes))
         right, later = (
             f.cursor(panel.of(F16 if tile.weights == F16 else tile.dtype)),
             f.cursor(ahead),
@@ -151,6 +148,9 @@ def library(target: Target, name: str) -> Module:
                             a = (left[r] + d + step).load().splat(tile.lanes)
                             for v in range(tile.vectors):
                                 sums[r, v].set(add_product(sums[r, v].get(), a, b[v]))
+        with f.when(f.less(0, resume)):  # Added last, so that a long sum is a sum of short ones.
+            for total, place in _places(f, tile, sums, out, pitch):
+                total.set(total.get() + place.load(tile.lanes))
         for total, place in _places(f, tile, sums, out, pitch):
             place.store(total.get())
     module = Module(target)

@@ -22,6 +22,8 @@ from fusewright.passes.pipeline import Context, Pass
 MAX_NODES = 48
 LONG_ROW = 512
 """A longer row that is scattered in memory is better transposed by a kernel of its own."""
+MAX_MOVES = 12
+"""How many movement nodes one index map may compose. Each can add divisions to every load."""
 MAX_READS = 8
 """How many different elements of one tensor a group may need for each element of its result."""
 
@@ -151,6 +153,8 @@ class _Group:
         if len(self.nodes) >= MAX_NODES or not all(ok(node) for ok in self.limits.get(value, ())):
             return False
         if node.op.index:
+            if max(map(len, self.paths[value])) >= MAX_MOVES:
+                return False
             return len(self.paths[value]) * len(node.inputs) <= max(MAX_READS, len(node.inputs))
         sizes = [x.size for x in self.anchor.inputs[:3]] if self.anchor else []
         reread = (

@@ -13,6 +13,7 @@ from enum import IntEnum
 
 import numpy as np
 
+from fusewright.codegen.function import wrapped
 from fusewright.errors import InputError
 from fusewright.ir import dims
 from fusewright.ir.dims import Atom, Shape, Size
@@ -218,11 +219,13 @@ class _Planner:
     def plan(self, sizes: tuple[int, ...]) -> _Plan:
         values = self.evaluate((*sizes, self.threads))
         offsets = [0, *itertools.accumulate(values[slot] for slot in self.slots)]
+        if offsets[-1] >= 2**63:
+            raise out_of_memory(offsets[-1])
         try:
             table = np.array(values, np.int64)[self.cells]
-            table[self.in_slot[0]] += np.array(offsets, np.int64)[self.in_slot[1]]
         except OverflowError:
-            raise out_of_memory(max(*values, offsets[-1])) from None
+            table = np.array(list(map(wrapped, values)), np.int64)[self.cells]
+        table[self.in_slot[0]] += np.array(offsets, np.int64)[self.in_slot[1]]
         outputs = []
         for dtype, numbers in self.outputs:
             shape = tuple(values[number] for number in numbers)
