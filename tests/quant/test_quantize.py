@@ -122,6 +122,31 @@ def test_an_outlying_channel_is_balanced(kind):
     assert error(run(graph, data[0], "cpu"), run(model, data[0])) < 0.04
 
 
+def test_a_balanced_tensor_is_still_pooled_in_8_bits():
+    b, sizes = Builder(), np.float32([200, *[1] * 15]).reshape(-1, 1, 1)
+    window = {"kernel_shape": (2, 2), "strides": (1, 1), "dilations": (1, 1), "pads": (0,) * 4}
+    x = b.MaxPool(b.input("x", np.float32, [1, 16, 4, 4]), ceil_mode=0, **window)
+    model = b.finish(conv(b, "c", x, b.constant(weights(b, "w", 16, 16, 1, 1).data / sizes)))
+    data = [{"x": sample["x"].reshape(1, 16, 4, 4) * sizes} for sample in vectors(17)]
+    graph = fw.quantize(model, data[1:], quiet=True)
+    assert graph.op_types()[:4] == ["Mul", "QuantizeLinear", "DequantizeLinear", "MaxPool"]
+    assert error(run(graph, data[0], "cpu"), run(model, data[0])) < 0.04
+
+
+def test_shared_weights_stay_shared():
+    b = Builder()
+    w = weights(b, "w", 16, 16)
+    model = b.finish(b.MatMul(b.Tanh(b.MatMul(b.input("x", np.float32, ["n", 16]), w)), w))
+    graph, feed = fw.quantize(model, vectors(4), quiet=True), vectors(1)[0]
+    assert [value.shape for value in graph.constants].count((16, 16)) == 1
+    assert error(run(graph, feed, "cpu"), run(model, feed)) < 0.03
+
+
+def test_a_graph_that_was_optimized_is_opened_again(quantized_cnn):
+    graph = fw.quantize(fw.optimize(cnn()), pictures(24), quiet=True)
+    assert graph.op_types() == quantized_cnn.op_types()
+
+
 def test_the_bias_is_corrected_for_the_rounded_weights():
     b = Builder()
     model = b.finish(linear(b, "layer", b.input("x", np.float32, ["n", 256]), 16))

@@ -67,6 +67,17 @@ class _Conversion(ABC):
             self._made[key] = make()
         return self._made[key]
 
+    def early(self, b: Builder, x: Value, source: Value, apply: Callable[[Value], Value]) -> Value:
+        """`apply(x)`, done before the MaxPool that makes `x` if nothing else needs its floats.
+
+        `apply` keeps the order of the numbers in a channel, so the result is the same.
+        """
+        pool, users = source.node, self.plan.graph.users
+        private = pool and pool.op.name == "MaxPool" and len(users[pool.inputs[0]]) == 1
+        if private and source in self.shared and x.node:
+            return b.op(x.node.op, apply(x.node.inputs[0]), **x.node.attrs)
+        return apply(x)
+
     def _visit(self, b: Builder, original: Node, node: Node) -> Sequence[Value]:
         layer = self._layers.get(original)
         inputs = list(node.inputs)
@@ -84,7 +95,7 @@ class _Conversion(ABC):
         x, steps = self._balanced(b, x, layer.x, layer.x_axis), None
         if self.plan.encodings[layer.x].step is None:
             row = self.once(("steps", layer.x), lambda: _row_steps(b, x))
-            x, steps = self.once(("rows", layer.x), lambda: b.Mul(x, b.Reciprocal(row))), row
+            x, steps = self.once(("rows", layer.x), lambda: b.Div(x, row)), row
         unbiased = not layer.biased and self.plan.weights[layer].correction is not None
         added = [self._bias(b, layer, b.constant(0, np.float32))] if unbiased else []
         if layer.is_conv and not bias:
@@ -103,7 +114,9 @@ class _Conversion(ABC):
         if factors is None:
             return x
         inverse = compose.along(b, b.constant(1 / factors), axis, x.rank)
-        return self.once(("balanced", source), lambda: b.Mul(x, inverse))
+        return self.once(
+            ("balanced", source), lambda: self.early(b, x, source, lambda y: b.Mul(y, inverse))
+        )
 
     def _restored(self, b: Builder, x: Value, source: Value) -> Value:
         """A shared activation for a reader that is not a layer."""
@@ -135,13 +148,8 @@ class Quantized(_Conversion):
         encoding = self.plan.encodings[source]
         name = source.name if encoding.step else f"{source.name}@levels"
         scale, zero = parameters(b, name, encoding.step or 1, np.uint8(encoding.zero))
-        pool = x.node
-        if source in self.shared and pool and pool.op.name == "MaxPool":
-            assert source.node
-            if len(self.plan.graph.users[source.node.inputs[0]]) == 1:
-                # Rounding keeps the order of numbers, so the pooling can run on 8 bits as well.
-                x = b.op(pool.op, pair(b, pool.inputs[0], scale, zero), **pool.attrs)
-        return pair(b, x, scale, zero)
+        y = self.early(b, x, source, lambda y: pair(b, y, scale, zero))
+        return y if y.node and y.node.op.name == "DequantizeLinear" else pair(b, y, scale, zero)
 
     def weights(self, b: Builder, layer: Layer) -> Value:
         weights = self.plan.weights[layer]
