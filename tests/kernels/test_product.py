@@ -76,3 +76,18 @@ def test_sums_that_span_several_cache_blocks(target, shapes):
     program = b.program(b.Relu(b.MatMul(x, w) if x.rank == 2 else b.Conv(x, w, **window)))
     got, expected = both(program.graph, *program.feeds, backend=BACKENDS[target], skip=["winograd"])
     np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5 * expected.max())
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation"), [(3, 2, 1), (2, 3, 1), (3, 2, 2), (4, 2, 1)]
+)
+def test_an_infinity_reaches_only_its_own_outputs_of_a_transposed_conv(kernel, stride, dilation):
+    b = scan.ProgramBuilder()
+    attrs = {"group": 1, "strides": [stride] * 2, "dilations": [dilation] * 2, "pads": [0] * 4}
+    program = b.program(
+        b.ConvTranspose(b.data([1, 3, 5, 5]), b.weights([3, 4, kernel, kernel]), **attrs)
+    )
+    program.feeds[0]["x0"][0, 1, 2, 2] = np.inf
+    got, expected = both(program.graph, *program.feeds)
+    assert np.isinf(expected).sum() == 4 * kernel**2
+    np.testing.assert_allclose(got, expected, atol=1e-5)

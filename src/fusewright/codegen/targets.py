@@ -55,8 +55,8 @@ class Target:
 _SSE4 = ("sse4.1", "sse4.2")
 _AVX2 = (*_SSE4, "avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
-_WIDE = 16, 32, (12, 10, 8, 6), 2, 1 << 20
-_MEDIUM = 8, 16, (10, 6), 4, 1 << 19
+_WIDE = 16, 32, (10, 10, 8, 6), 1, 1 << 20
+_MEDIUM = 8, 16, (10, 6), 2, 1 << 19
 _ARM = 4, 32, (12, 10, 7, 5), 2, 1 << 19
 
 TARGETS = {
@@ -66,7 +66,7 @@ TARGETS = {
         Target("avx512", "x86_64", _AVX512, *_WIDE, "saturating"),
         Target("avxvnni", "x86_64", (*_AVX2, "avxvnni"), *_MEDIUM, "unsigned"),
         Target("avx2", "x86_64", _AVX2, *_MEDIUM, "saturating"),
-        Target("sse4", "x86_64", _SSE4, 4, 16, (8, 5), 4, 1 << 18, "saturating"),
+        Target("sse4", "x86_64", _SSE4, 4, 16, (8, 5), 2, 1 << 18, "saturating"),
         Target("neondot", "aarch64", ("neon", "dotprod"), *_ARM, "signed"),
         Target("neon", "aarch64", ("neon",), *_ARM, ""),
     )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
-from fusewright.codegen.memory import Pointer
+from fusewright.codegen.memory import CACHE_LINE, Pointer
 from fusewright.codegen.vector import F16, F32, I64
 from fusewright.ir import dims
 from fusewright.ir.dims import Size
@@ -54,6 +54,9 @@ def _row_blocks(k: Kernel, p: Product, tile: Tile, tiles: Size, panels: Size) ->
     """
     weight_bytes = k.estimate(p.taps * p.depth * panels) * tile.row_bytes
     most = (96 if 2 * weight_bytes <= k.target.cache_bytes else 288) // tile.rows
+    cached = k.target.cache_bytes // 2 // max(k.estimate(p.depth) * tile.dtype.itemsize, 1)
+    if tile.row_bytes <= CACHE_LINE:  # Narrow panels reread the left operand too often for that.
+        most = min(most, max(cached, 48) // tile.rows)
     needed = dims.ceildiv(tiles, most)
     others = p.batches * panels
     # With few tasks, each thread must get the same number of them.
