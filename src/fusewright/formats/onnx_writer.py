@@ -25,8 +25,9 @@ from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.op import Array, DType
 from fusewright.ir.rebuild import rebuild
 
-OPSET = 21
-"""The opset that is written, unless the graph holds an op that came later."""
+OPSET = 20
+"""The opset that is written, unless the graph holds an op that came later. From 21 on, ONNX
+Runtime's optimizer refuses some graphs with int8 activations."""
 EMBEDDED_LIMIT = 2**31 - 2**26
 """Weights of more bytes than this go into a second file: protobuf stops at 2 GB."""
 
@@ -193,7 +194,7 @@ class _Scope:
             case "onnx_reference" | "onnx_deferred":
                 self.verbatim(onnx.ModelProto.FromString(attrs["model"]), inputs, outputs)
             case op_type:
-                needed = _opset_for(op_type, node.inputs[0].dtype)
+                needed = _opset_for(op_type, node.inputs[0].dtype, node.output.dtype)
                 self.model.opsets[""] = max(self.model.opsets[""], needed)
                 real = {
                     k: float(attrs[k]) for k in ("alpha", "beta", "gamma", "epsilon") if k in attrs
@@ -261,12 +262,13 @@ class _Scope:
 
 
 @functools.cache
-def _opset_for(op_type: str, dtype: DType) -> int:
-    """The first opset, of those that are written, in which the op takes `dtype`."""
-    name = f"tensor({onnx.TensorProto.DataType.Name(elem_type_of(dtype)).lower()})"
+def _opset_for(op_type: str, dtype: DType, result: DType) -> int:
+    """The first opset, of those that are written, in which the op maps `dtype` to `result`."""
+    names = (onnx.TensorProto.DataType.Name(elem_type_of(each)).lower() for each in (dtype, result))
+    takes, gives = (f"tensor({name})" for name in names)
     for version in range(OPSET, onnx.defs.onnx_opset_version() + 1):
         schema = structure.schema_of("", op_type, version)
-        if schema and name in schema.inputs[0].types:
+        if schema and takes in schema.inputs[0].types and gives in schema.outputs[0].types:
             return version
     raise UnsupportedError(f"ONNX has no {op_type} for {dtype}. Cast its input to another type.")
 
