@@ -36,7 +36,9 @@ def test_a_folder_of_images():
     result = quantize("cnn.onnx -d photos --resize 8x6 --mean 0.5 --std 0.2,0.3,0.4 -o q.onnx")
     assert result.exit_code == 0
     assert "4 of 4 layers are int8 (mse calibration on 3 samples)" in result.stdout
-    assert "pooled" in fw.quant.scales("q.onnx")
+    names = fw.quant.scales("q.onnx").keys()
+    assert {"x", "pooled", "stem.w"} <= names
+    assert len(names) == 8
 
 
 def test_a_budget_with_the_users_metric_as_json():

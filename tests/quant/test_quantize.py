@@ -133,6 +133,13 @@ def test_a_balanced_tensor_is_still_pooled_in_8_bits():
     assert error(run(graph, data[0], "cpu"), run(model, data[0])) < 0.04
 
 
+def test_a_tensor_is_quantized_along_one_axis_only():
+    b = Builder()
+    x = b.input("x", np.float32, ["n", 3, "h", 10])
+    model = b.finish([linear(b, "rows", x, 32), conv(b, "c", x, weights(b, "w", 16, 3, 3, 3))])
+    assert precisions(fw.quantize(model, pictures(2), quiet=True)) == {"rows": "float", "c": "int8"}
+
+
 def test_shared_weights_stay_shared():
     b = Builder()
     w = weights(b, "w", 16, 16)

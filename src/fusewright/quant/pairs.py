@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,8 @@ def pair(b: Builder, x: Value, scale: Value, zero: Value) -> Value:
 def scales(graph: Any) -> dict[str, Any]:
     """The step of each quantized tensor, by name: a float, or an array with one for each channel.
 
-    Steps that are computed at run time are left out.
+    Steps that are computed at run time are left out. A scale that we made says which tensor it is
+    for; in a file, each copy of it has a number after that.
     """
     found: dict[str, Any] = {}
     for node in inline(load(graph), is_group).nodes:
@@ -50,8 +52,8 @@ def scales(graph: Any) -> dict[str, Any]:
             x, scale, _ = node.inputs
             is_source = node.op.name == "QuantizeLinear" or x.node is None
             if is_source and scale.data is not None:
-                ours = scale.name.endswith("@scale")
-                name = scale.name.removesuffix("@scale") if ours else x.name or scale.name
+                ours = re.fullmatch(r"(.*)@scale(_[0-9]+)?", scale.name, re.DOTALL)
+                name = ours[1] if ours else x.name or scale.name
                 steps = np.array(scale.data).squeeze()
                 found[name] = steps if steps.ndim else steps.item()
     return found

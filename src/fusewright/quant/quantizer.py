@@ -77,6 +77,10 @@ def quantize_with_report(
 
     layers = find_layers(graph)
     reasons = {layer.node: why for layer in layers if (why := _slowness(layer))}
+    convolved = {y.x for y in layers if y.is_conv and y.node not in reasons and data is not None}
+    for layer in layers:
+        if layer.x in convolved and not layer.is_conv:
+            reasons[layer.node] = "a convolution reads its input along another axis"
     layers = [layer for layer in layers if layer.node not in reasons]
     if data is None:
         encodings = {layer.x: Encoding() for layer in layers if not layer.is_conv}

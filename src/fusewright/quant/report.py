@@ -37,7 +37,7 @@ class Report:
     def __str__(self) -> str:
         """Layers with the same reason share a line."""
         quantized = sum(choice.precision == "int8" for choice in self.layers)
-        source = f"{self.calibration} calibration on {self.calibration_samples} samples"
+        source = f"{self.calibration} calibration on {_samples(self.calibration_samples)}"
         lines = [
             f"{quantized} of {len(self.layers)} layers are int8 "
             f"({source if self.calibration else 'no calibration'})."
@@ -48,13 +48,17 @@ class Report:
             others = f" and {counts[key] - 1} more" if counts[key] > 1 else ""
             lines.append(f"  {key[0]:5} {first[key]}{others}: {key[1]}")
         if budget := self.budget:
-            searched = budget.drop_before_search > budget.max_drop
             lines.append(
-                f"The drop on {budget.held_out_samples} held-out samples is {budget.drop:.3g}, "
-                f"within max_drop={budget.max_drop:g}"
-                + (f"; before the search it was {budget.drop_before_search:.3g}." * searched or ".")
+                f"The drop on {_samples(budget.held_out_samples)} held out is {budget.drop:.3g}, "
+                f"within max_drop={budget.max_drop:g}."
             )
+            if budget.drop_before_search > budget.max_drop:
+                lines.append(f"Before the search it was {budget.drop_before_search:.3g}.")
             lines.append(f"Measured by {budget.measure}.")
         elif quantized:
             lines.append("Accuracy was not measured. Give data and max_drop to hold a budget.")
         return "\n".join(map(printable, lines))
+
+
+def _samples(count: int) -> str:
+    return f"{count} sample{'s' * (count != 1)}"
