@@ -31,6 +31,16 @@ def integer_products(draw):
 
 
 @st.composite
+def extremes(draw):
+    b = scan.ProgramBuilder()
+    x = b.data(
+        [draw(st.integers(1, 3)), draw(st.sampled_from([300, 2])), draw(st.integers(63, 70))]
+    )
+    axes = draw(st.sampled_from([[0, 1, 2], [1, 2]]))
+    return b.program(b.op(draw(st.sampled_from(["ReduceMax", "ReduceMin"])), x, axes=axes))
+
+
+@st.composite
 def compiled_before(draw):
     """The executed graph of another target, with its groups and its packed weights."""
     program = draw(products())
@@ -43,13 +53,22 @@ def config(program):
 
 
 def test_products_are_packed_for_each_target():
-    lower = next(step for step in CpuBackend().pipeline([]) if step.name == "lower")
-    rules = [name for name in lower.rewrites if name != "lower.merge_transposes"]
+    rules = [f"lower.{name}" for name in ("by_phases", "windowed", "pack_matmul", "pack_conv")]
     scan.run(products(), config, under_test=rules, examples=30)
 
 
 def test_what_has_no_tile_kernel_stays_right():
     scan.run(integer_products(), scan.Config(passes=[]), examples=10, min_success=5)
+
+
+def test_one_extreme_of_a_large_tensor_is_taken_row_by_row():
+    scan.run(
+        extremes(),
+        lambda p: scan.Config(passes=[], threads=2),
+        under_test="lower.rows_first",
+        examples=10,
+        min_success=5,
+    )
 
 
 def test_a_compiled_graph_is_taken_apart_and_lowered_again():

@@ -34,6 +34,7 @@ def scan(
     seed: Annotated[int, Option(min=0, metavar="N", help="Which series of graphs.")] = 0,
     start: Annotated[int, Option(min=0, metavar="N", help="The number of the first graph.")] = 0,
     backend: options.BackendName = "cpu",
+    precision: options.Precision = "fp32",
     delegated: Annotated[
         bool,
         Option(
@@ -63,7 +64,7 @@ def scan(
     """
     from fusewright.scan.survey import Survey
 
-    survey = Survey(backend, seed, options.names(pattern), delegated)
+    survey = Survey(backend, seed, options.names(pattern), delegated, precision)
     interrupted = False
     with terminal.progress("Starting") as step:
 

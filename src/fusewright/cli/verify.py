@@ -11,7 +11,7 @@ from typer import Exit, Option
 from fusewright.cli import options, terminal
 from fusewright.cli.inputs import describe_made_up, gather_inputs
 from fusewright.scan.program import Config, Program
-from fusewright.scan.verification import Verification
+from fusewright.scan.verification import Verification, usual_rtol
 
 
 def verify(
@@ -28,12 +28,14 @@ def verify(
     shape: options.Shape = None,
     backend: options.BackendName = "cpu",
     threads: options.Threads = None,
+    precision: options.Precision = "fp32",
     passes: options.Passes = None,
     skip: options.Skip = None,
     atol: Annotated[float, Option(metavar="X", help="The absolute error allowed.")] = 1e-6,
     rtol: Annotated[
-        float, Option(metavar="X", help="And this share of an output's largest magnitude.")
-    ] = 1e-4,
+        float | None,
+        Option(metavar="X", help="And this much of an output's range: 1e-4, or 1e-2 in fp16."),
+    ] = None,
     output: Annotated[
         Path | None,
         Option(
@@ -60,8 +62,9 @@ def verify(
             skip=options.names(skip),
             shapes=shapes,
             threads=threads,
+            precision=precision,
             atol=atol,
-            rtol=rtol,
+            rtol=usual_rtol(precision) if rtol is None else rtol,
         )
         program = program.with_feeds([inputs, *later])
         report = Verification(program, config, against, output, step).report()

@@ -80,6 +80,7 @@ def _verify_command(config: Config, words: list[str]) -> str | None:
     words += [] if config.passes is None else ["--passes", ",".join(map(pass_name, config.passes))]
     words += ["--skip", ",".join(config.skip)] * bool(config.skip)
     words += ["--threads", str(config.threads)] * bool(config.threads)
+    words += ["--precision", config.precision] * (config.precision != "fp32")
     words += ["--atol", str(config.atol), "--rtol", str(config.rtol)]
     return f"{prefix}fusewright verify {shlex.join(words)}"
 

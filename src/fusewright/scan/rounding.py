@@ -17,6 +17,7 @@ import numpy as np
 from fusewright.ir.builder import expansion
 from fusewright.ir.dims import Atom
 from fusewright.ir.graph import Graph, Node, Value
+from fusewright.ir.op import DType
 from fusewright.ops.evaluator import Sizes, input_sizes, run_node
 from fusewright.scan.compare import Difference, distances
 
@@ -32,7 +33,8 @@ _SUMS |= {"Gelu", "HardSwish"}
 _EXACT = {"Abs", "Ceil", "Clip", "Floor", "Max", "MaxPool", "Min", "Neg", "ReduceMax", "ReduceMin"}
 _EXACT |= {"Relu", "Round", "Sign", "Where", "Cast"}
 
-Noise: TypeAlias = Callable[[tuple[int, ...]], Any]
+Noise: TypeAlias = Callable[[Any, Any, DType], Any]
+"""Disturbs a result of a dtype, given the size of the terms that it was made of."""
 Step: TypeAlias = Callable[[Graph, Node, Sequence[Any], Sizes], Sequence[Any]]
 
 
@@ -74,9 +76,7 @@ def _in_float64(
         if node.op.name in _SUMS:
             terms = run_node(graph, replace(node, outputs=wide), [abs(x) for x in arrays], sizes)
         return [
-            _disturbed(result, size, float(np.finfo(value.dtype.type).eps), noise)
-            if value.dtype in _FLOATS
-            else result
+            noise(result, size, value.dtype) if value.dtype in _FLOATS else result
             for result, size, value in zip(results, terms, node.outputs, strict=True)
         ]
 
@@ -94,23 +94,27 @@ def _narrowed(array: Any, value: Value) -> Any:
     return array.astype(value.dtype) if value.dtype in _FLOATS else array
 
 
-def _disturbed(result: Any, terms: Any, unit: float, noise: Noise) -> Any:
+def _disturbed(
+    rng: np.random.Generator, strength: int, half: bool, result: Any, terms: Any, dtype: DType
+) -> Any:
     """Small whole numbers stay, since arithmetic on them is exact in any order."""
+    unit = float(np.finfo(np.float16 if half and dtype == np.float32 else dtype.type).eps)
     reach = np.nan_to_num(abs(terms), posinf=0) * unit
     whole = (result == np.rint(result)) & (reach < 1)
-    return np.where(whole, result, result + reach * noise(result.shape))
+    return np.where(whole, result, result + reach * rng.uniform(-strength, strength, result.shape))
 
 
 class Rounding:
     """How far rounding can move the outputs of one run. Each float64 run is made when needed."""
 
-    def __init__(self, graph: Graph, inputs: Sequence[Any]) -> None:
-        self.graph, self.inputs = graph, inputs
+    def __init__(self, graph: Graph, inputs: Sequence[Any], *, half: bool = False) -> None:
+        """With `half`, float32 results may have been kept in 16 bits."""
+        self.graph, self.inputs, self.half = graph, inputs, half
         self._runs: dict[int, dict[str, Any]] = {}
 
     def _run(self, strength: int) -> dict[str, Any]:
         if strength not in self._runs:
-            noise = partial(np.random.default_rng(strength).uniform, -strength, strength)
+            noise = partial(_disturbed, np.random.default_rng(strength), strength, self.half)
             with np.errstate(all="ignore"):
                 outputs = _in_float64(self.graph, self.inputs, None, noise if strength else None)
             self._runs[strength] = dict(zip(self.graph.outputs, outputs, strict=True))

@@ -26,9 +26,8 @@ from fusewright.scan.program import Config, Program
 from fusewright.scan.reduction import reduce
 from fusewright.scan.worker import Outcome, Worker
 
-TOLERANCES = {np.dtype(np.float16): (1e-3, 1e-2)}
-"""(atol, rtol) for programs in a dtype that cannot meet the usual ones."""
-USUAL_TOLERANCES = 1e-6, 1e-4
+TOLERANCES, HALF_TOLERANCES = (1e-6, 1e-4), (1e-3, 1e-2)
+"""(atol, rtol), and the same where numbers have 16 bits."""
 PASSING = ("ok", "rounding")
 REDUCE_SECONDS = 10
 KEPT_OF_A_KIND = 3
@@ -61,6 +60,7 @@ class Survey:
     seed: int = 0
     patterns: Sequence[str] = ()
     delegated: bool = False
+    precision: str = "fp32"
     verdicts: Counter[str] = field(default_factory=Counter)
     fired: Counter[str] = field(default_factory=Counter)
     findings: list[Finding] = field(default_factory=list)
@@ -70,6 +70,9 @@ class Survey:
         if unknown := [name for name in self.patterns if name not in PLANTS]:
             raise InputError(f"There is no pattern {unknown[0]!r}. They are: {', '.join(PLANTS)}.")
         self._runner = find_backend(self.backend)
+        if self.precision not in self._runner.precisions:
+            known = " or ".join(self._runner.precisions)
+            raise InputError(f"This back end has no precision {self.precision!r}. Use {known}.")
         self._is_peer = isinstance(self._runner, Peer)
         if isinstance(self._runner, Peer):
             self._runner.identity()
@@ -85,8 +88,11 @@ class Survey:
         rng = random.Random(f"{self.seed}:{number}")
         plants = [PLANTS[name] for name in self.patterns or PLANTS]
         program = generate(rng, plants, float32_only=self._is_peer)
-        atol, rtol = TOLERANCES.get(program.facts["dtype"], USUAL_TOLERANCES)
-        config = Config(backend=self.backend, threads=1, atol=atol, rtol=rtol)
+        half = program.facts["dtype"] == np.float16 or self.precision == "fp16"
+        atol, rtol = HALF_TOLERANCES if half else TOLERANCES
+        config = Config(
+            backend=self.backend, threads=1, precision=self.precision, atol=atol, rtol=rtol
+        )
         if self._is_peer:
             return program, replace(config, as_is=not self.delegated)
         if self.backend == "cpu":

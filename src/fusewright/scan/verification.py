@@ -41,15 +41,15 @@ def verify(
     passes: Iterable[str | Pass] | None = None,
     skip: Iterable[str] = (),
     atol: float = 1e-6,
-    rtol: float = 1e-4,
+    rtol: float | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> Report:
     """Compile `model` with these options, run it, and find the cause of any difference.
 
     `inputs` is a dict, or several for several runs of one engine; without it the data is random.
     `against` is a back end, or saved outputs: a file or a dict, or a list of dicts for several
-    runs. A float may be off by `atol`, plus `rtol` times the largest magnitude in its output. A
-    reduced model that shows a fault is written under `out`.
+    runs. A float may be off by `atol`, plus `rtol` times the largest magnitude in its output:
+    1e-4, or 1e-2 in fp16. A reduced model that shows a fault is written under `out`.
     """
     config = Config(
         backend=backend,
@@ -59,13 +59,17 @@ def verify(
         threads=threads,
         precision=precision,
         atol=atol,
-        rtol=rtol,
+        rtol=usual_rtol(precision) if rtol is None else rtol,
     )
     program = Program(model, [])
     if inputs is None:
         inputs = sample_inputs(program.graph, shapes)
     feeds = _dicts(inputs, "inputs")
     return Verification(program.with_feeds(feeds), config, against, out).report()
+
+
+def usual_rtol(precision: str) -> float:
+    return 1e-2 if precision == "fp16" else 1e-4
 
 
 def _dicts(given: Any, what: str) -> list[Feed]:
@@ -105,8 +109,8 @@ class Verification:
             self.title = "the reference"
         else:
             engine = find_backend(against)
-            as_is = isinstance(engine, Peer)
-            self.other = replace(config, backend=against, passes=None, skip=(), as_is=as_is)
+            plain = Config(atol=config.atol, rtol=config.rtol, threads=config.threads)
+            self.other = replace(plain, backend=against, as_is=isinstance(engine, Peer))
             self.title = getattr(engine, "title", f"the {engine.name} back end")
 
     def _checked(self, saved: list[Feed]) -> list[Feed]:

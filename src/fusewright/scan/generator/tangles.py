@@ -30,6 +30,15 @@ def index_maps(d: Draft) -> None:
 
 
 @plant()
+def shuffles(d: Draft) -> None:
+    """Reshapes that cut across the axes of the transpose before them do not simplify."""
+    sizes = d.shuffled([2, 3, 4, 5, 7])[: d.between(3, 4)]
+    x = d.input(*sizes)
+    for _ in range(d.between(2, 8)):
+        x = d.Reshape(d.Transpose(x, perm=d.shuffled(range(x.rank))), d.shuffled(sizes))
+
+
+@plant()
 def other_dtypes(d: Draft) -> None:
     dtype = d.pick(bool, np.int8, np.uint8, np.int16, np.int32, np.int64, np.float16)
     x = d.input(*[Axis(0, 40)] * d.rank(1, 3), low=-99, high=99, dtype=dtype)
@@ -114,9 +123,8 @@ def infinities(d: Draft) -> None:
             group = d.pick(1, channels)
             w = d.weights(channels, channels // group, 3, 3, low=0.1)
             d.Conv(x, w, group=group, pads=[1] * 4)
-        case 3:  # Only whole strides: another kernel is filled up with zeros, and 0 * inf is NaN.
-            stride = d.between(1, 2)
-            w = d.weights(channels, 2, 2 * stride, stride, low=0.1)
-            d.ConvTranspose(x, w, strides=[stride] * 2)
+        case 3:
+            w = d.weights(channels, 2, d.between(1, 4), 3, low=0.1)
+            d.ConvTranspose(x, w, strides=[d.between(1, 3)] * 2, dilations=[d.between(1, 2), 1])
         case _:
             reduced(d, d.pick("ReduceMax", "ReduceSum", "ReduceMean"), x, [d.between(1, 3)])
