@@ -5,6 +5,7 @@ import pytest
 
 import fusewright as fw
 from fusewright.codegen.object_code import Module
+from fusewright.ir.op import Op
 
 WEIGHTS = np.random.default_rng(0).standard_normal((6, 5), np.float32)
 BACKENDS = ["cpu", "reference"]
@@ -180,3 +181,11 @@ def test_optimizing_or_compiling_again_changes_nothing():
     for model in (fw.optimize(graph), fw.compile(graph).graph):
         np.testing.assert_array_equal(fw.compile(model).run(x)["y"], expected)
     assert str(graph) == listing
+
+
+def test_an_op_that_belies_its_type_never_reaches_a_kernel():
+    liar = Op("Liar", infer=lambda checks, x: x.type, reference=lambda x: x[:1])
+    b = fw.extend.Builder()
+    engine = fw.compile(b.finish(b.Neg(b.op(liar, b.input("x", "float32", ["n"])))))
+    with pytest.raises(fw.FusewrightError, match=r"Liar node gave float32\[1\].*float32\[900\]"):
+        engine.run({"x": np.ones(900, "f")})

@@ -169,3 +169,12 @@ def test_near_misses_stay_float(flaw):
     graph = fw.compile(program.graph).graph
     assert "int8" not in panel_dtypes(graph) and "DequantizeLinear" in kernel_ops(graph)
     np.testing.assert_allclose(*both(program.graph, *program.feeds), rtol=1e-5, atol=1e-2)
+
+
+@pytest.mark.parametrize("target", BACKENDS)
+def test_one_byte_left_over_is_stored_as_one_byte(target):
+    """The last column is stored after the next row has been, so a wider store would show."""
+    b = scan.ProgramBuilder()
+    y = b.MatMul(b.data([5, 17]), b.weights([17, 17]))
+    program = b.program(b.QuantizeLinear(y, np.float32(0.16), np.uint8(137)))
+    np.testing.assert_array_equal(*both(program.graph, *program.feeds, backend=BACKENDS[target]))

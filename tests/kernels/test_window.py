@@ -53,3 +53,32 @@ def test_max_pool_keeps_nan():
     got, expected = both(program.graph, *program.feeds)
     assert np.isnan(expected).sum() == 3
     np.testing.assert_array_equal(got, expected)
+
+
+@st.composite
+def mobile_blocks(draw):
+    """Depthwise convolution, hard-swish, squeeze-and-excite, projection and residual."""
+    b, channels, taps = (
+        scan.ProgramBuilder(),
+        draw(widths.filter(lambda n: n > 4)),
+        draw(st.sampled_from([3, 5])),
+    )
+
+    def conv(x, filters, taps=1, group=1):
+        w, window = (
+            b.weights([filters, x.shape[1] // group, taps, taps]),
+            {"strides": (1, 1), "dilations": (1, 1)},
+        )
+        return b.Conv(x, w, b.weights([filters]), group=group, pads=[taps // 2] * 4, **window)
+
+    x = conv(b.data(["n", 4, "h", 9]), channels)
+    y = conv(x, channels, taps, channels)
+    y = b.Mul(y, b.HardSigmoid(y, alpha=1 / 6, beta=0.5))
+    gate = b.Sigmoid(conv(b.Relu(conv(b.ReduceMean(y, axes=(2, 3)), 4)), channels))
+    return b.program(b.Add(conv(b.Mul(y, gate), channels), x), runs(n=[1, 3], h=[8, 1]))
+
+
+def test_a_mobile_block_has_no_elementwise_kernel():
+    layers = ["fused_conv"] * 2 + ["ReduceMean"] + ["fused_conv"] * 3
+    ops = {"ops": ["Transpose", *layers, "Transpose"]}
+    scan_kernels(mobile_blocks(), examples=7, min_success=7, config=ops)

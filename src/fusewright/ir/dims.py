@@ -357,6 +357,8 @@ def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:
 
 def evaluate(size: Size, values: Mapping[Atom, int]) -> int:
     """The value of `size`, all of whose symbols must be in `values`."""
+    if (name := symbol_in(size)) is not None:
+        return values[name]
     result = substitute(size, values)
     if isinstance(result, Dim):
         raise KeyError(f"no value for {result}")

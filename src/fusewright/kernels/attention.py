@@ -8,7 +8,7 @@ in scratch.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 
 from fusewright.codegen import vector_math
 from fusewright.codegen.memory import Pointer
@@ -78,115 +78,124 @@ def _pack_values(k: Kernel, values: Value, head: Index, panels: Pointer, tile: T
             (panels + (panel * length + key * tile.width + span.start - panel)).store(row)
 
 
-def _in_tiles(k: Kernel, rows: Size, most: int, body: Callable[[Size, Size], None]) -> None:
-    for _, start, count in k.shares(rows, k.settle(dims.ceildiv(rows, most))):
-        body(start, count)
+class _Attention:
+    def __init__(self, k: Kernel) -> None:
+        self.k, self.attrs = k, k.anchor.attrs
+        self.q, self.keys, self.values = k.anchor.inputs[:3]
+        self.product, self.logits = _inline_scores(k)
+        *batch_shape, self.queries, self.length = self.product.shape
+        self.depth, self.columns = self.q.shape[-1], self.values.shape[-1]
+        self.score_tiles = Tile.choices(k.target, F32)
+        self.mix_tile = Tile.best(k.target, F32, k.estimate(self.columns))
+        self.lanes, batches = k.target.lanes, dims.prod(batch_shape)
+        k.flops = 2 * batches * self.queries * self.length * (self.depth + self.columns)
 
+        # Each part of a head's queries packs the keys again, so there are only as many as needed.
+        wanted = dims.ceildiv(4 * THREADS - 3, dims.maximum(batches, 1))
+        self.parts = dims.minimum(wanted, dims.ceildiv(self.queries, BLOCK_ROWS))
+        self.batch, self.part = k.task(batches, self.parts)
 
-def attention(k: Kernel) -> None:
-    q, keys, values = k.anchor.inputs[:3]
-    attrs, (product, logits) = k.anchor.attrs, _inline_scores(k)
-    *batch_shape, queries, length = product.shape
-    depth, columns = q.shape[-1], values.shape[-1]
-    choices = Tile.choices(k.target, F32)
-    wide, narrow = choices[-1], Tile.best(k.target, F32, k.estimate(columns))
-    lanes, batches = wide.lanes, dims.prod(batch_shape)
-    deep, value_width = _rounded_up(depth, lanes), _rounded_up(columns, narrow.width)
-    pitch = (
-        _rounded_up(length, 2 * lanes) + lanes
-    )  # An odd number of vectors spreads over the cache.
-    k.flops = 2 * batches * queries * length * (depth + columns)
+        self.deep = _rounded_up(self.depth, self.lanes)
+        self.value_width = _rounded_up(self.columns, self.mix_tile.width)
+        # Rows an odd number of vectors apart spread over all sets of the cache.
+        self.pitch = _rounded_up(self.length, 2 * self.lanes) + self.lanes
+        self.key_panels = k.scratch(F32, self.deep * self.pitch)
+        self.value_panels = k.scratch(F32, self.length * self.value_width)
+        self.staged = k.scratch(F32, BLOCK_ROWS * self.deep)
+        self.scores = k.scratch(F32, BLOCK_ROWS * self.pitch)
+        self.sums = k.scratch(F32, self.mix_tile.rows * self.mix_tile.width)
+        self.totals = k.scratch(F32, BLOCK_ROWS)
+        self.query_rows, self.score_rows = k.scratch(I64, BLOCK_ROWS), k.scratch(I64, BLOCK_ROWS)
 
-    wanted = dims.ceildiv(4 * THREADS - 3, dims.maximum(batches, 1))
-    parts = dims.minimum(wanted, dims.ceildiv(queries, BLOCK_ROWS))
-    batch, part = k.task(batches, parts)
-    key_panels, value_panels = k.scratch(F32, deep * pitch), k.scratch(F32, length * value_width)
-    staged, scores = k.scratch(F32, BLOCK_ROWS * deep), k.scratch(F32, BLOCK_ROWS * pitch)
-    sums, totals = k.scratch(F32, narrow.rows * narrow.width), k.scratch(F32, BLOCK_ROWS)
-    query_rows, score_rows = k.scratch(I64, BLOCK_ROWS), k.scratch(I64, BLOCK_ROWS)
+    def head(self, operand: Value, of: Value) -> Index:
+        """This task's place among the batch axes of `operand`, which broadcast to those `of`."""
+        shape = of.shape[:-2]
+        return broadcast_index(unflatten(self.batch, shape), shape, operand.shape[:-2])
 
-    def head(operand: Value, shape: Index) -> Index:
-        return broadcast_index(unflatten(batch, shape[:-2]), shape[:-2], operand.shape[:-2])
+    def runs(self, rows: Size, most: int) -> Iterator[tuple[Size, Size]]:
+        for _, start, count in self.k.shares(rows, self.k.settle(dims.ceildiv(rows, most))):
+            yield start, count
 
-    _pack_keys(k, keys, head(keys, product.shape), key_panels, wide)
-    _pack_values(k, values, head(values, logits.shape), value_panels, narrow)
-    with k.loop(BLOCK_ROWS) as r:
-        (query_rows + r).store_pointer(staged + r * deep)
-        (score_rows + r).store_pointer(scores + r * pitch)
+    def run(self) -> None:
+        k, keys, values, tile = self.k, self.keys, self.values, self.mix_tile
+        _pack_keys(k, keys, self.head(keys, self.product), self.key_panels, self.score_tiles[-1])
+        _pack_values(k, values, self.head(values, self.logits), self.value_panels, tile)
+        with k.loop(BLOCK_ROWS) as r:
+            (self.query_rows + r).store_pointer(self.staged + r * self.deep)
+            (self.score_rows + r).store_pointer(self.scores + r * self.pitch)
+        start, count = map(k.settle, share(self.queries, self.parts, self.part))
+        for offset, rows in self.runs(count, BLOCK_ROWS):
+            first_row = self.batch * self.queries + start + offset
+            self.score(start + offset, rows)
+            self.weigh(first_row, rows)
+            with k.loop(self.value_width // tile.width, step=tile.width) as panel:
+                for top, height in self.runs(rows, tile.rows):
+                    self.mix(first_row, top, height, panel)
 
-    def score(rows: Size) -> None:
-        whole, left_over = length // wide.width, dims.ceildiv(length % wide.width, lanes)
-
-        def panel(tile: Tile, first: Size) -> None:
-            def multiply(top: Size, height: Size) -> None:
-                out, right = scores + (top * pitch + first), key_panels + first * deep
-                tile.multiply(
-                    k, out, query_rows + top, right, rows=height, depth=depth, out_pitch=pitch
-                )
-
-            _in_tiles(k, rows, tile.rows, multiply)
-
-        with k.loop(whole, step=wide.width) as first:
-            panel(wide, first)
-        possible = [
-            n
-            for n in range(1, wide.vectors + 1)
-            if not isinstance(left_over, int) or n == left_over
-        ]
-        for vectors in k.cases(left_over, possible):
-            panel(choices[vectors - 1], whole * wide.width)
-
-    def weigh(first: Size, rows: Size) -> None:
-        """Two loops, so that the long waits of neighbouring rows overlap."""
+    def score(self, first_query: Size, rows: Size) -> None:
+        k, wide = self.k, self.score_tiles[-1]
         with k.loop(rows) as r:
-            row, best = scores + r * pitch, k.variable(k.constant(-math.inf, F32, lanes))
-            for span in k.spans(length, lanes=lanes):
-                at = row_index(logits, batch * queries + first + r, span.position)
-                value = element(k, logits, at, span, {product: (row + span.start).load(lanes)})
-                (row + span.start).store(value)
+            for span in k.spans(self.depth, lanes=self.lanes):
+                at = (*self.head(self.q, self.product), first_query + r, span.position)
+                (self.staged + (r * self.deep + span.start)).store(element(k, self.q, at, span))
+        whole = self.length // wide.width
+        with k.loop(whole, step=wide.width) as first_key:
+            self.score_panel(wide, first_key, rows)
+        left_over = dims.ceildiv(self.length % wide.width, self.lanes)
+        low, high = dims.bounds(left_over)
+        for vectors in k.cases(left_over, range(max(low, 1), min(high, wide.vectors) + 1)):
+            self.score_panel(self.score_tiles[vectors - 1], whole * wide.width, rows)
+
+    def score_panel(self, tile: Tile, first_key: Size, rows: Size) -> None:
+        panel = self.key_panels + first_key * self.deep
+        for top, height in self.runs(rows, tile.rows):
+            out, table = self.scores + (top * self.pitch + first_key), self.query_rows + top
+            tile.multiply(
+                self.k, out, table, panel, rows=height, depth=self.depth, out_pitch=self.pitch
+            )
+
+    def weigh(self, first_row: Size, rows: Size) -> None:
+        """The softmax, but for its division. With two loops, the waits of rows overlap."""
+        k, lanes = self.k, self.lanes
+        with k.loop(rows) as r:
+            row, best = self.scores + r * self.pitch, k.variable(k.constant(-math.inf, F32, lanes))
+            for span in k.spans(self.length, lanes=lanes):
+                at, raw = row_index(self.logits, first_row + r, span.position), row + span.start
+                value = element(k, self.logits, at, span, {self.product: raw.load(lanes)})
+                raw.store(value)
                 best.set(larger(best.get(), masked(span, value, -math.inf)))
-            (totals + r).store(vector_math.across_lanes(best.get(), larger))
+            (self.totals + r).store(vector_math.across_lanes(best.get(), larger))
         with k.loop(rows) as r:
-            row, peak = scores + r * pitch, (totals + r).load()
+            row, peak = self.scores + r * self.pitch, (self.totals + r).load()
 
             def weight(span: Span) -> Vec:
                 result = vector_math.exp((row + span.start).load(span.lanes) - peak)
                 (row + span.start).store(result)
                 return result
 
-            (totals + r).store(row_sum(k, length, weight))
+            (self.totals + r).store(row_sum(k, self.length, weight))
 
-    def mix(first: Size, top: Size, height: Size, panel: Size) -> None:
-        narrow.multiply(
-            k, sums, score_rows + top, value_panels + panel * length, rows=height, depth=length
-        )
+    def mix(self, first_row: Size, top: Size, height: Size, panel: Size) -> None:
+        k, tile, count = self.k, self.mix_tile, self.columns
+        values = self.value_panels + panel * self.length
+        tile.multiply(k, self.sums, self.score_rows + top, values, rows=height, depth=self.length)
+        if self.value_width != tile.width:
+            count = dims.minimum(tile.width, count - panel)
         with k.loop(height) as r:
-            total = (totals + (top + r)).load()
-            factor = where(k.less(0, length), 1 / total, 0)
-            at = unflatten(batch * queries + first + top + r, attrs["view"][:-1])
-            row = flatten([at[axis] for axis in attrs["perm"][:-1]], k.anchor.output.shape[:-1])
-            count = (
-                columns
-                if value_width == narrow.width
-                else dims.minimum(narrow.width, columns - panel)
+            total = (self.totals + (top + r)).load()
+            factor = where(k.less(0, self.length), 1 / total, 0)
+            at = unflatten(first_row + top + r, self.attrs["view"][:-1])
+            row = flatten(
+                [at[axis] for axis in self.attrs["perm"][:-1]], k.anchor.output.shape[:-1]
             )
-            for span in k.spans(count, panel, lanes):
-                mixed = (sums + (r * narrow.width + span.start - panel)).load(lanes) * factor
-                finish(
-                    k, row, span, where(total != total, 0, mixed) if attrs["zero_nan"] else mixed
-                )
+            for span in k.spans(count, panel, self.lanes):
+                mixed = (self.sums + (r * tile.width + span.start - panel)).load(
+                    self.lanes
+                ) * factor
+                if self.attrs["zero_nan"]:
+                    mixed = where(total != total, 0, mixed)
+                finish(k, row, span, mixed)
 
-    start, count = map(k.settle, share(queries, parts, part))
 
-    def block(offset: Size, rows: Size) -> None:
-        first = start + offset
-        with k.loop(rows) as r:
-            for span in k.spans(depth, lanes=lanes):
-                at = (*head(q, product.shape), first + r, span.position)
-                (staged + (r * deep + span.start)).store(element(k, q, at, span))
-        score(rows)
-        weigh(first, rows)
-        with k.loop(value_width // narrow.width, step=narrow.width) as panel:
-            _in_tiles(k, rows, narrow.rows, lambda top, height: mix(first, top, height, panel))
-
-    _in_tiles(k, count, BLOCK_ROWS, block)
+def attention(k: Kernel) -> None:
+    _Attention(k).run()

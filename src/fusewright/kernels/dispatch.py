@@ -23,9 +23,11 @@ STEP_HEADER = 3
 LINE = 16
 """Cells that different threads write lie this far apart."""
 
+SPINS_BEFORE_YIELDING = 1 << 13
+"""Longer than most tasks: a thread that yields to another process is gone for milliseconds."""
 SPINS_PER_YIELD = 64
-YIELDS_BEFORE_SLEEP = 400
-"""Together, about half a millisecond: longer than the gap between two calls in a loop."""
+SPINS_BEFORE_SLEEP = 1 << 15
+"""About half a millisecond: longer than the gap between two calls in a loop."""
 
 
 class Board(IntEnum):
@@ -90,9 +92,9 @@ def _help_out(f: Function, board: Pointer, number: Size) -> None:
 
 
 def _relax(f: Function, board: Pointer, spins: Vec) -> None:
-    """One round of waiting. Now and then it lets a descheduled thread have the core."""
+    """One round of waiting. In a long wait it lets a descheduled thread have the core."""
     pause(f)
-    with f.when(spins & SPINS_PER_YIELD - 1 == 0):
+    with f.when((spins > SPINS_BEFORE_YIELDING) & (spins & SPINS_PER_YIELD - 1 == 0)):
         f.call(_cell(board, Board.YIELD).load_pointer())
 
 
@@ -161,7 +163,7 @@ def _work(target: Target) -> Function:
             leave_if(epoch.atomic_load() != seen)
             _relax(f, board, spins.get())
             spins.set(spins.get() + 1)
-            with f.when(spins.get() > SPINS_PER_YIELD * YIELDS_BEFORE_SLEEP):
+            with f.when(spins.get() > SPINS_BEFORE_SLEEP):
                 asleep.atomic("xchg", 1)
                 # Whoever clears the flag first decides: if the caller does, it releases the lock.
                 with f.when(epoch.atomic_load() != seen):

@@ -43,6 +43,7 @@ class Span:
         return pointer.load(self.lanes, self.mask)
 
     def store(self, pointer: Pointer, value: Vec) -> None:
+        """A mask of one lane must be avoided: LLVM stores a narrowed lane at its full width."""
         value, count = value.splat(self.lanes), self.count
         if (
             self.mask is None

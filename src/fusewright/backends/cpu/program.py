@@ -17,11 +17,12 @@ from fusewright.backends.cpu.compiler import KernelInfo, compile_region
 from fusewright.backends.cpu.recurrence import run_scan
 from fusewright.backends.cpu.support import is_native
 from fusewright.codegen.targets import Target
-from fusewright.errors import IndexRangeError
+from fusewright.errors import IndexRangeError, ModelError
 from fusewright.ir import dims
 from fusewright.ir.dims import Atom
 from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.guards import Guard
+from fusewright.ir.text import show_shape
 from fusewright.ops.evaluator import GuardError, Sizes, input_sizes, locate, run_node
 from fusewright.passes.pipeline import Context
 from fusewright.runtime.loader import Library
@@ -171,6 +172,7 @@ class Program:
             results = run_node(self.graph, stage.node, arrays, sizes, self._run_body)
         if stage.guards:
             stage.guards(sizes)
+        _check_types(f"{stage.node.label} gave", stage.outputs, results, sizes)
         if timings is not None:
             timings.append(Timing(stage.node, native, time.perf_counter() - began, 0))
         return results
@@ -204,7 +206,22 @@ class Program:
         program = self._bodies.get(body)
         if program is None:
             program = self._bodies[body] = self._compile_body(body)
+        _check_types(
+            "A nested graph was given", body.inputs, inputs, input_sizes(body, inputs, outer)
+        )
         return program(inputs, outer)
+
+
+def _check_types(what: str, values: Sequence[Value], arrays: Sequence[Any], sizes: Sizes) -> None:
+    """Kernels trust their types, so what comes from NumPy or another engine is checked."""
+    for value, array in zip(values, arrays, strict=True):
+        if value.ranked and value.dtype != object:
+            shape = tuple([n if type(n) is int else dims.evaluate(n, sizes) for n in value.shape])
+            if array.shape != shape or array.dtype != value.dtype:
+                raise ModelError(
+                    f"{what} {array.dtype}{show_shape(array.shape)}, where the model's types "
+                    f"call for {value.dtype}{show_shape(shape)}."
+                )
 
 
 def _dense(arrays: Sequence[Any]) -> list[Any]:
