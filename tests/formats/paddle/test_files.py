@@ -179,7 +179,8 @@ def test_quantization_scales_become_steps():
         ("matmul_v2", {"X": "d", "Y": "v"}, {"Out": "y"}, {}),
     ]
     stored = {"s": np.float32([63.5]), "t": tops, "w": weights}
-    graph = fw.load(program({"x": (1, 3)}, stored, ops, ["y"]), records(*stored.values()))
+    model = program({"x": (1, 3)}, stored, ops, ["y"])
+    graph = fw.load(model, records(stored["s"], tops[None], weights))
     assert graph.op_types() == ["QuantizeLinear", *["DequantizeLinear"] * 2, "MatMul"]
     y = run(graph, x=np.float32([[0.75, 100, -0.25]]))["y"]
     np.testing.assert_array_equal(y, np.float32([[1, 63.5, 0]]) @ (weights * np.float32([2, 1])))
@@ -193,5 +194,5 @@ def test_reading_does_not_import_paddle(tmp_path):
 
 def test_the_manual_lists_the_supported_ops():
     section = (ROOT / "docs" / "paddle.md").read_text().partition("### Supported ops")[2]
-    listed = re.findall(r"\w+", section.partition("```")[2].partition("```")[0])
+    listed = re.findall(r"\w+", section.partition("```text")[2].partition("```")[0])
     assert listed == sorted(CONVERTERS)

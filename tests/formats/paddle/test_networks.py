@@ -52,6 +52,16 @@ def test_network_matches_paddle(oracle, name, tmp_path):
     assert FUSIONS.get(name, set()) <= set(fw.optimize(graph).op_types())
 
 
+@pytest.mark.parametrize(
+    "model", ["mobilenet_v3_small(scale=0.25)", "shufflenet_v2_x0_25()", "squeezenet1_1()"]
+)
+def test_vision_model_matches_paddle(oracle, model, tmp_path):
+    feeds = images((1, 3, 48, 48))
+    program, _ = oracle.export("write_layer", tmp_path, f"vision.{model}", feeds)
+    (expected,) = oracle.call("run", str(program), feeds)
+    assert_same(runner("reference", fw.load(program), tmp_path)(feeds[0]), expected)
+
+
 def test_quantized_network_matches_paddle(oracle, tmp_path):
     """Against the eager layer, as Paddle's predictor cannot run these ops from PIR."""
     (feed,) = images((2, 3, 6, 6))

@@ -36,6 +36,7 @@ FAMILIES = {
         paddle.logical_or(x > 1, x < 0), paddle.logical_xor(x > 1, x > 0), paddle.logical_not(n)
         n & (n + 1), n | (n + 2), n ^ (n + 1), ~n, ~(n > 1), paddle.add_n([x, x, x])
         paddle.where(x > 0, x, x * x), x.masked_fill(x > 0, 2.0)
+        paddle.fmax(x.log(), -x), paddle.fmin(x, x.log()), x.logit(0.1)
         pir: paddle.lerp(x, x * x, 0.3)
         paddle.atan2(x, x.flip(1)), [(x * 3).astype(t) for t in ("int32", "bool", "float64")]
         legacy: op("elementwise_add", attrs={"axis": 1}, X=x, Y=weight(4))

@@ -33,6 +33,8 @@ _TABLE = """
     elementwise_add: add
     elementwise_div: divide
     elementwise_floordiv: floor_divide
+    elementwise_fmax: fmax
+    elementwise_fmin: fmin
     elementwise_max: maximum
     elementwise_min: minimum
     elementwise_mod: remainder

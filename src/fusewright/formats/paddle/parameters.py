@@ -67,14 +67,16 @@ def _mismatch(what: str, problem: str) -> ModelError:
 
 
 def _dequantized(program: Program) -> set[str]:
-    """Quantizers store these as int8 and leave them declared as floats."""
+    """Quantizers store weights as int8 and scales as rows, and leave their declarations alone."""
     return {name for op in program.body.walk() if "dequantize" in op.kind for name in op.reads()}
 
 
 def _fits(array: Array, declared: Declared, packed: bool) -> bool:
     if array.dtype != dtype_of(declared.dtype) and not (packed and array.dtype == np.int8):
         return False
-    if array.size == math.prod(declared.shape) <= 1:
+    if array.size == math.prod(declared.shape) and (
+        array.size <= 1 or (packed and len(declared.shape) == 1)
+    ):
         return True
     pairs = zip(declared.shape, array.shape, strict=False)
     return array.ndim == len(declared.shape) and all(n < 0 or n == got for n, got in pairs)

@@ -107,6 +107,14 @@ def _not_equal(b: Context, x: Value, y: Value, *, axis: int = -1) -> Value:
     return b.Not(b.Equal(*_aligned(b, x, y, axis)))
 
 
+@converts("fmax", "fmin")
+def _ignoring_nan(b: Context, x: Value, y: Value) -> Value:
+    x, y = _aligned(b, x, y)
+    if is_float(x.dtype):
+        x, y = b.Where(b.IsNaN(x), y, x), b.Where(b.IsNaN(y), x, y)
+    return b.op(b.op_type.removeprefix("f").title(), x, y)
+
+
 @converts("remainder")
 def _remainder(b: Context, x: Value, y: Value, *, axis: int = -1) -> Value:
     x, y = _aligned(b, x, y, axis)
@@ -211,6 +219,12 @@ def _log1p(b: Context, x: Value) -> Value:
 def _expm1(b: Context, x: Value) -> Value:
     x = floating(b, x)
     return b.Mul(b.Tanh(b.Mul(x, 0.5)), b.Add(b.Exp(x), 1))
+
+
+@converts("logit")
+def _logit(b: Context, x: Value, *, eps: float = 1e-6) -> Value:
+    x = b.Clip(x, eps, 1 - eps) if eps else x
+    return b.Log(b.Div(x, b.Sub(1, x)))
 
 
 @converts("isinf", "isfinite")
