@@ -34,6 +34,10 @@ def weight(*shape):
     return paddle.create_parameter(shape, "float32", default_initializer=nn.initializer.Normal())
 
 
+def array_of(*tensors):
+    return paddle.tensor.create_array("float32", list(tensors))
+
+
 def assigned(x, where, value):
     return paddle.static.setitem(x + 0, where, value)
 

@@ -83,6 +83,7 @@ FAMILIES = {
         paddle.gather(x, n[0], 1), paddle.index_select(x, n[0], -1)
         paddle.gather_nd(x[0], n[:, :2])
         paddle.take_along_axis(m, n, 1), paddle.index_sample(m, n), F.embedding(n, weight(5, 2), 1)
+        legacy: op("lookup_table", W=weight(5, 2), Ids=n[:, :1])
         paddle.nonzero(x > 1), paddle.masked_select(x, x > 1)
     """,
     "assignment": """
@@ -96,13 +97,19 @@ FAMILIES = {
         paddle.scatter_nd_add(m.t(), n[0].unsqueeze(1), m.t()[:3])
         paddle.put_along_axis(m, n[:, :1], 5.0, 1), paddle.put_along_axis(m, n, m[:, :3], 1, "add")
     """,
+    "arrays": """
+        paddle.tensor.array_read(array_of(m, m * 2, m), n[0, :1] % 3)
+        paddle.tensor.array_length(array_of(m, m)), paddle.increment(m[0, :1] + 0)
+        legacy: op("select_input", X=[m, m * 2], Mask=(m[0, :1] > 0).astype("int32"))
+    """,
     "reduction": """
         [f(x, 1) for f in (paddle.sum, paddle.mean, paddle.max, paddle.min, paddle.prod)]
         x.sum(), x.mean([2, -1], keepdim=True), x.amax(0), x.amin(), (x > 0).sum(1), x.logsumexp(2)
         n.astype("int32").sum(), (x > 2).any(1), (x > -2).all([0, 1]), x.var(1)
         x.std([2, 3], False)
         [paddle.norm(x, p, 1) for p in (0, 1, 2, 3, np.inf)], paddle.norm(m, "fro")
-        pir: F.normalize(x)
+        pir: F.normalize(x), paddle._C_ops.var(x, [1], True, True, 1.0)
+        pir: paddle._C_ops.std(x, [2, 3], False, False, 0.0), paddle._C_ops.mean_all(x)
         x.argmax(1), x.argmin(-1, keepdim=True, dtype="int32"), x.argmax(), F.maxout(x, 2)
         x.cumsum(2), m.cumsum(), m.cumprod(1), paddle.topk(x, 2, 1)
         m.topk(n[0, 0] + 1, largest=False)
@@ -113,6 +120,7 @@ FAMILIES = {
         paddle.matmul(m, m, False, True), paddle.bmm(m[None], m.t()[None]), paddle.mv(m, weight(6))
         paddle.dot(m, m), nn.Linear(6, 2)(m), paddle.addmm(weight(1, 2), m, weight(6, 2), 0.5, 2.0)
         paddle.einsum("nchw,nd->ndc", x, m), paddle.einsum("ij->j", m)
+        pir: paddle._C_ops.linear_v2(m, weight(2, 6), weight(2), True)
         legacy: op("matmul", attrs={"transpose_Y": True, "alpha": 0.5}, X=m, Y=m)
         legacy: op("mul", attrs={"x_num_col_dims": 2}, X=weight(2, 4, 2, 3), Y=m[:2].t())
         legacy: op("fc", attrs={"activation_type": "relu"}, Input=m, W=weight(6, 2), Bias=weight(2))

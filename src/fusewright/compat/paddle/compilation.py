@@ -40,7 +40,8 @@ class Compiled:
 
         self.settings, self._lock = settings, threading.Lock()
         self._files = loading.read_files(_program_of(settings), settings.params or None)
-        graph = reader.graph_of(*self._files)
+        self.graph = graph = reader.graph_of(*self._files)
+        """The model as it was read, before any pass."""
         self._backend = _backend(settings)
         self._precision = _precision(settings, self._backend, graph)
         if settings.profile:
@@ -48,11 +49,9 @@ class Compiled:
         collect_into = settings.collect_into
         self._collector = None if collect_into is None else Collector(self._place(collect_into))
         self._ranges = self._wanted_ranges([value.name for value in graph.inputs])
-        self.graph = graph
-        """The model as it was read, before any pass."""
-        ends = [{name: r.min for name, r in self._ranges.items()}]
-        ends += [{name: r.max for name, r in self._ranges.items()}]
-        self.graph = self._loosened(*ends) or graph
+        least = {name: r.min for name, r in self._ranges.items()}
+        most = {name: r.max for name, r in self._ranges.items()}
+        self.graph = self._loosened(least, most) or graph
         self.engine = self._compile(self.graph)
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
