@@ -3,6 +3,7 @@
 from hypothesis import strategies as st
 
 from fusewright import scan
+from fusewright.formats.converters.resampling import DEFAULTS
 from tests.passes.strategies import SIZES, convolved, image, rewrites_of
 
 NAME = "channels_last"
@@ -57,13 +58,29 @@ def convolutions(draw):
     return b.program(b.Transpose(y, perm=draw(st.permutations(range(y.rank)))), SIZES)
 
 
+@st.composite
+def resizes(draw):
+    """With few channels it stays as it is."""
+    b, channels, side = (
+        scan.ProgramBuilder(),
+        draw(st.sampled_from([17, 2])),
+        draw(st.integers(2, 9)),
+    )
+    x = b.data(["n", channels, 4, 5])
+    layout = {"shape": [*x.shape[:2], side, 11], "scales": [None] * 4, "regions": [(0, 1)] * 4}
+    y = b.Resize(x, **layout, **DEFAULTS | {"mode": draw(st.sampled_from(["linear", "nearest"]))})
+    return b.program(
+        y, SIZES, ops=["Transpose", "Resize", "Transpose"] if channels > 2 else ["Resize"]
+    )
+
+
 def config(program):
     return scan.Config(backend="reference", passes=[NAME], ops=program.facts.get("ops"))
 
 
 def test_transposes_cancel_between_windowed_ops():
-    programs = networks(st.lists(st.sampled_from(STEPS), max_size=3)) | convolutions()
-    scan.run(programs, config, under_test=rewrites_of(NAME), examples=120)
+    programs = networks(st.lists(st.sampled_from(STEPS), max_size=3)) | convolutions() | resizes()
+    scan.run(programs, config, under_test=rewrites_of(NAME), examples=150)
 
 
 def test_an_op_along_the_last_axis_gets_its_layout_back():

@@ -55,7 +55,7 @@ def test_a_fault_in_the_kernels(name, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "pattern", ["between_convolutions", "views", "attention", "shape_arithmetic"]
+    "pattern", ["between_convolutions", "views", "attention", "sizes_from_data"]
 )
 def test_a_right_kernel_is_not_accused(pattern):
     for _, trial in itertools.islice(trials(pattern), 5):

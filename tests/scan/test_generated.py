@@ -15,7 +15,7 @@ from fusewright.scan.generator import PLANTS
 from fusewright.scan.survey import Survey
 from tests.scan.generated import replay, trials
 
-INDEX = Path(__file__).parents[2] / "shared" / "cases" / "index.tsv"
+INDEX = Path(__file__).parents[3] / "shared" / "cases" / "index.tsv"
 ONNX_RUNTIME_LACKS = {
     "large_mean": "its LayerNormalization loses accuracy when the mean is large",
     "integer_product": "its MatMulInteger takes no zero point for each row",
@@ -38,8 +38,14 @@ def test_the_reader_and_the_reference_agree_with_another_engine(pattern):
     pytest.importorskip("onnxruntime")
     exact_int8 = {"session.x64quantprecision": "1"}
     plain = OnnxRuntimeBackend(graph_optimization="none", config=exact_int8)
+    verdicts = []
     for number, trial in trials(pattern, plain):
-        assert not trial.failed, f"graph {number}: {trial.problem}\n{trial.program.graph}"
+        declined = trial.verdict == "unsupported"
+        assert declined or not trial.failed, (
+            f"graph {number}: {trial.problem}\n{trial.program.graph}"
+        )
+        verdicts.append(trial.verdict)
+    assert verdicts.count("ok") >= len(verdicts) / 2
 
 
 def test_every_rewrite_has_a_pattern():

@@ -1,5 +1,6 @@
 """`fw.scan.run`."""
 
+import itertools
 import shlex
 import subprocess
 import sys
@@ -86,6 +87,13 @@ def test_the_written_command_replays_a_failure(monkeypatch):
 def test_every_kind_of_failure_is_caught(config, message):
     with pytest.raises(ScanFailure, match=message):
         run(chains(), [PLAIN, config])
+
+
+def test_a_fault_that_shows_only_once_is_still_reported():
+    runs = itertools.count()
+    once = Altering(lambda y: y + np.float32(next(runs) == 3))
+    with pytest.raises(ScanFailure, match="differs"):
+        run(chains(), Config(backend=once))
 
 
 def test_a_tolerance_is_honoured():

@@ -33,6 +33,17 @@ cancelling (float[n, 5] x) => (float[n, 5] y) <float big = {1e4}> {
     y = Sub(c, big)
 }
 """
+BRANCHING = """
+<ir_version: 10, opset_import: ["" : 18]>
+branching (float[n, 5] x, bool c) => (float[n, 5] y) {
+    a = Tanh(x)
+    [choice] b = If(c) <
+        then_branch = yes () => (float[n, 5] s) { s = Softmax(a) },
+        else_branch = no () => (float[n, 5] r) { r = Relu(a) }
+    >
+    y = Neg(b)
+}
+"""
 X = {"x": np.linspace(-2, 2, 15, dtype=np.float32).reshape(3, 5)}
 
 
@@ -90,6 +101,13 @@ def test_a_pass_that_raises_is_named(model):
     report = fw.verify(model, X, passes=[SOUND, RAISING])
     assert report.culprit.name == "raising" and "IndexError" in report.error
     assert (report.nodes, report.skip) == (("rectify",), ["raising"])
+
+
+def test_a_fault_inside_a_branch_is_charged_to_its_node(monkeypatch):
+    faults.unmasked_remainder.plant(monkeypatch)
+    report = fw.verify(onnx.parser.parse_model(BRANCHING), {**X, "c": np.array(True)})
+    assert (report.culprit.kind, report.culprit.name) == ("kernel", "If")
+    assert "choice" in report.nodes and "Tanh" not in fw.load(report.folder).op_types()
 
 
 def test_rounding_is_told_from_a_fault():

@@ -79,7 +79,7 @@ def run(
         None if dump is None else Path(dump),
         Statistics(seed),
     )
-    _search(programs, scan.check, examples * PROFILES[profile], seed)
+    _search(programs, scan, examples * PROFILES[profile], seed)
     statistics = scan.statistics
     statistics.seconds = scan.elapsed
     if scan.failure:
@@ -118,9 +118,7 @@ def _rerun_command(profile: str, seed: int) -> str:
     return f"{settings} pytest {shlex.quote(test)}" if test else f"export {settings}"
 
 
-def _search(
-    programs: SearchStrategy[Program], check: Callable[[Program], None], examples: int, seed: int
-) -> None:
+def _search(programs: SearchStrategy[Program], scan: _Scan, examples: int, seed: int) -> None:
     import hypothesis
 
     @hypothesis.seed(seed)
@@ -136,12 +134,15 @@ def _search(
     )
     @hypothesis.given(programs)
     def test(program: Program) -> None:
-        check(program)
+        scan.check(program)
 
     try:
         test()
-    except (_Stop, _FoundError, hypothesis.errors.Unsatisfiable, hypothesis.errors.FlakyFailure):
+    except (_Stop, _FoundError, hypothesis.errors.Unsatisfiable):
         return  # The scan has kept what it found.
+    except hypothesis.errors.FlakyFailure:
+        if not scan.failure:  # Otherwise it is a fault that shows only sometimes, such as a race.
+            raise
 
 
 @dataclass

@@ -143,16 +143,16 @@ class Verification:
     def report(self) -> Report:
         trial = Trial(self.program, self.config)
         self.say("Compiling and running")
+        results: list[Feed] = []
         try:
-            results = list(map(trial.open(), self.program.feeds))
+            results.extend(map(trial.open(), self.program.feeds))
         except Exception as error:  # Unless the user's input caused it, it is a fault to explain.
             if self._is_users(trial, error):
                 raise
             trial.error, text = error, f"{type(error).__name__}: {error}"
             trial.conclude("error", text)
-            return self._fault(
-                trial, self.by_reference[0], Report("fault", self.title, [], error=text)
-            )
+            report = Report("fault", self.title, [], error=text)
+            return self._fault(trial, self.by_reference[len(results)], report)
         judges = self._by_other()
         report = Report("agrees", self.title, _worst(judges, results))
         if not any(output.problem for output in report.outputs):

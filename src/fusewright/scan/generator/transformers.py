@@ -42,8 +42,8 @@ def _attend(d: Draft, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         scores = d.Div(scores, root) if d.chance(0.5) else d.Mul(scores, 1 / root)
     if d.chance(0.3):
         scores = d.Add(scores, d.weights(*broadcastable(d, scores.shape)))
-    safe, axis = d.chance(0.25), -2 if d.chance(SLIP) else -1
-    if axis == -1 and d.chance(0.6):
+    safe, axis = d.chance(0.35), -2 if d.chance(SLIP) else -1
+    if axis == -1 and (safe or d.chance(0.5)):
         scores = _masked(d, scores, whole_rows=safe)
     weights = d.Softmax(scores, axis=axis)
     if safe:
