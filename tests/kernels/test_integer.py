@@ -178,3 +178,47 @@ def test_one_byte_left_over_is_stored_as_one_byte(target):
     y = b.MatMul(b.data([5, 17]), b.weights([17, 17]))
     program = b.program(b.QuantizeLinear(y, np.float32(0.16), np.uint8(137)))
     np.testing.assert_array_equal(*both(program.graph, *program.feeds, backend=BACKENDS[target]))
+
+
+@pytest.mark.parametrize("target", ["avx512", "avx2", "sse4"])
+@pytest.mark.parametrize(
+    ("shape", "window"),
+    [
+        ((40, 8200, 1, 1), {}),
+        ((40, 30, 3, 3), {"strides": (2, 1), "pads": (1, 1, 1, 1)}),
+        ((40, 12, 2, 3), {}),
+        ((38, 20, 3, 2), {"group": 2}),
+    ],
+)
+def test_a_few_large_pairs_are_added_separately(target, shape, window):
+    b, rng = scan.ProgramBuilder(), np.random.default_rng(0)
+    w = rng.integers(-60, 60, shape, INT32)
+    for _ in range(w.size // 400):
+        o, c, i, j = (rng.integers(n) for n in shape)
+        w[o, c // 2 * 2 :][:2, i, j] = rng.choice([127, -128, 100])
+    attrs = {"group": 1, "strides": (1, 1), "dilations": (1, 1), "pads": (0, 0, 0, 0)} | window
+    x = b.data(["n", shape[1] * attrs["group"], 5, 6], 200, 255, "uint8")
+    program = b.program(b.Conv(b.Sub(b.Cast(x, to=INT32), 9), w, **attrs), runs(n=[2]))
+    engine = fw.compile(program.graph, backend=BACKENDS[target])
+    assert panel_dtypes(engine.graph) == ["int8"]
+    expected = fw.compile(program.graph, backend="reference").run(*program.feeds)["y"]
+    for runner in (engine, fw.compile(engine.graph, backend="reference")):
+        np.testing.assert_array_equal(runner.run(*program.feeds)["y"], expected)
+
+
+@pytest.mark.parametrize("target", ["avx512", "avx2", "sse4", "neon"])
+@pytest.mark.parametrize(
+    ("channels", "largest", "chosen"), [(34, False, True), (900, True, True), (920, True, False)]
+)
+def test_winograd_is_exact_in_integers(target, channels, largest, chosen):
+    b = scan.ProgramBuilder()
+    x = b.data(["n", channels, "h", 7], 255 * largest, 255, "uint8")
+    w = b.weights([37, channels, 3, 3], -255, -255 if largest else 255, INT32)
+    window = {"group": 1, "strides": (1, 1), "dilations": (1, 1), "pads": (1, 0, 1, 2)}
+    program = b.program(
+        b.Conv(b.Sub(b.Cast(x, to=INT32), 0 if largest else 77), w, **window), runs(n=[2], h=[5])
+    )
+    engine = fw.compile(program.graph, backend=BACKENDS[target])
+    assert ("winograd_conv" in kernel_ops(engine.graph)) == chosen
+    expected = fw.compile(program.graph, backend="reference").run(*program.feeds)["y"]
+    np.testing.assert_array_equal(engine.run(*program.feeds)["y"], expected)

@@ -47,7 +47,8 @@ def dot_pairs(total: Vec, a: Vec, b: Vec) -> Vec:
 def dot_quads(total: Vec, a: Vec, b: Vec) -> Vec:
     """Four products of the target's `byte_activations` with int8 weights, for each lane.
 
-    Where its `byte_dot` is "saturating", this is exact only for weights that are `pair_safe`.
+    Where its `byte_dot` is "saturating", this is exact only while no two neighbouring weights sum
+    to more than 128 in magnitude.
     """
     f, target = total.f, total.f.target
     a, b = _split(a, target.byte_activations), _split(b, I8)
@@ -61,9 +62,3 @@ def dot_quads(total: Vec, a: Vec, b: Vec) -> Vec:
         whole = f.emit(f"bitcast {pairs} to {total.type}", I32, total.lanes)
         return dot_pairs(total, whole, f.constant(0x10001, I32, total.lanes))
     return _portable(total, a, b)
-
-
-def pair_safe(weights: np.ndarray) -> bool:
-    """Whether no two neighbours along the last axis can make a 16-bit sum saturate."""
-    pairs = weights.reshape(-1, 2).astype(np.int16)
-    return bool(abs(pairs[:, 0] + pairs[:, 1]).max(initial=0) <= 128)

@@ -9,14 +9,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 from fusewright.codegen.memory import CACHE_LINE, Pointer
-from fusewright.codegen.vector import F16, F32, I64
+from fusewright.codegen.vector import F16, F32, I32, I64, U8
 from fusewright.ir import dims
 from fusewright.ir.dims import Size
 from fusewright.ir.expr import Index, Read, broadcast_index, flatten, unflatten
 from fusewright.kernels.elements import element, finish, linear, prefetch_row, trace
 from fusewright.kernels.kernel import THREADS, Kernel, Span, share
 from fusewright.kernels.tile import Tile
-from fusewright.ops.packed import cell_length, is_pointwise_conv
+from fusewright.ops.packed import cell_length, is_pointwise_conv, optional_inputs
 from fusewright.ops.window import window_axes
 
 MOST_UNROLLED_TAPS = 9
@@ -98,7 +98,8 @@ def multiply(k: Kernel, p: Product) -> None:
     tile_count = k.settle(dims.ceildiv(block_rows, tile.rows))
     top, left = p.corner(batch)
     column = panel * tile.width
-    steps_before = (p.panels(batch) * panels + panel) * p.taps * p.depth
+    panel_number = p.panels(batch) * panels + panel
+    steps_before = panel_number * p.taps * p.depth
 
     with k.loop(chunks) as chunk:
         tap_chunk, depth_chunk = unflatten(chunk, (tap_chunks, depth_chunks))
@@ -135,7 +136,34 @@ def multiply(k: Kernel, p: Product) -> None:
                 ahead=ahead,
             )
             with k.when(last):
+                _add_excess(k, tile, out, table, height, panel_number, first_step)
                 finish_tile(k, tile, out, top + first_row, height, left, column, p.columns)
+
+
+def _add_excess(
+    k: Kernel, tile: Tile, sums: Pointer, table: Pointer, rows: Size, panel: Size, skipped: Size
+) -> None:
+    """Add the products of the weights that were taken out of the panel so as not to saturate.
+
+    The table points `skipped` cells into each tap.
+    """
+    _, excess = optional_inputs(k.anchor.inputs[2:])
+    if not excess:
+        return
+    starts, entries = excess
+    first, end = (k.name(k.at(starts, panel + i).load(), 0) for i in (0, 1))
+    # The kernel may have joined the taps of a window's row into one.
+    kernel = k.anchor.attrs.get("filters", (1, 1))[1:]
+    joined = kernel[-1] if k.anchor.op.name == "packed_conv" and _rows_are_taps(k) else 1
+    for height in k.cases(rows, range(1, tile.rows + 1)):
+        with k.loop(end - first, start=first) as entry:
+            amount, *place = (k.at(entries, entry, field).load() for field in range(1, 5))
+            tap, offset, column = (k.name(field, 0) for field in place)
+            offset += tap % joined * kernel[0] - 4 * skipped
+            for r in range(height):
+                row = (table + (tap // joined * tile.rows + r)).load_pointer(U8)
+                total = sums + (r * tile.width + column)
+                total.store(total.load() + amount * (row + offset).load().to(I32))
 
 
 def _widen_rows(
@@ -181,7 +209,7 @@ def finish_tile(
 
 
 def matmul(k: Kernel) -> None:
-    a, panels = k.anchor.inputs
+    a, panels = k.anchor.inputs[:2]
     *batch_shape, rows, columns = k.anchor.output.shape
     stacked = dims.prod(panels.shape[:-3]) != 1
     depth = a.shape[-1]
@@ -229,9 +257,16 @@ def grid(k: Kernel, counts: Sequence[Size]) -> Iterator[Index]:
         yield tuple(loops.enter_context(k.loop(count)) for count in counts)
 
 
+def _rows_are_taps(k: Kernel) -> bool:
+    """Where neighbouring pixels are neighbours in memory, a row of the window is one long tap."""
+    x, attrs = k.anchor.inputs[0], k.anchor.attrs
+    unpadded = attrs["pads"][x.rank - 3] == attrs["pads"][-1] == 0
+    return bool(unpadded and attrs["dilations"][-1] == 1 and k.pitch(x) == attrs["filters"][1])
+
+
 def _padding(k: Kernel, length: int) -> Pointer:
     """What a tap outside the image reads."""
-    x, _, *fill = k.anchor.inputs
+    x, (fill, _) = k.anchor.inputs[0], optional_inputs(k.anchor.inputs[2:])
     if not fill:
         return k.zeros(k.buffer(x).dtype, length)
     row = k.scratch(x.dtype, length + 64)
@@ -249,9 +284,8 @@ def conv(k: Kernel) -> None:
     filters, channels, *kernel = attrs["filters"]
     axes = window_axes(x.shape[1:-1], kernel, **attrs)
     pixels, each = k.anchor.output.shape[:-1], filters // attrs["group"]
-    inner, depth = axes[-1], channels
-    # Where neighbouring pixels are neighbours in memory, a row of the window is one long tap.
-    if (inner.dilation, inner.before, inner.after, k.pitch(x)) == (1, 0, 0, channels):
+    depth = channels
+    if _rows_are_taps(k):
         kernel[-1], depth = 1, kernel[-1] * channels
     padding = _padding(k, depth)
 

@@ -3,6 +3,8 @@
 A task transforms a block of input patches, multiplies them with the filters at each point of the
 domain, and transforms the sums back, all in scratch. The transforms would smear one infinity over
 a whole patch, so a patch whose result is not finite is computed again directly.
+
+With patches of 2 the method is exact in integers: 9-bit operands stay within 16 bits.
 """
 
 from __future__ import annotations
@@ -17,6 +19,8 @@ from fusewright.kernels.kernel import THREADS, Kernel, share
 from fusewright.kernels.product import finish_tile, grid, panel_spans, tile_of
 from fusewright.kernels.tile import Tile
 from fusewright.kernels.winograd_transforms import both_axes, into_domain, out_of_domain
+from fusewright.ops.packed import cell_length
+from fusewright.ops.winograd import integer_scale
 
 
 def block_patches(target: Target, tile: Tile, points: int, channels: int, filters: int) -> int:
@@ -36,12 +40,13 @@ class _Winograd:
         self.side, self.points = self.wide + 2, (self.tall + 2) * (self.wide + 2)
         lanes, width = self.tile.lanes, self.tile.width
         self.most = block_patches(k.target, self.tile, self.points, self.channels, self.filters)
-        self.deep = -(-self.channels // lanes) * lanes
+        self.cell = cell_length(self.tile.weights)
+        self.deep = -(-self.channels // (lanes * self.cell)) * lanes
         # Strides of an odd number of vectors spread over all sets of the cache.
         self.plane, self.sum_pitch = self.most * self.deep | lanes, self.points * width | lanes
-        self.domain = k.scratch(F32, self.points * self.plane)
-        self.sums = k.scratch(F32, self.most * self.sum_pitch)
-        self.results = k.scratch(F32, self.tall * self.wide * width)
+        self.domain = k.scratch(self.tile.dtype, self.points * self.plane)
+        self.sums = k.scratch(self.tile.dtype, self.most * self.sum_pitch)
+        self.results = k.scratch(self.tile.dtype, self.tall * self.wide * width)
         self.pixels, self.table = k.scratch(I64, self.points), k.scratch(I64, self.tile.rows)
 
     def run(self) -> None:
@@ -86,19 +91,20 @@ class _Winograd:
                 (self.pixels + (i * self.side + j)).store_pointer(pixel)
 
     def transform_in(self, patch: Size) -> None:
-        for span in self.k.spans(self.channels, lanes=self.tile.lanes):
+        for span in self.k.spans(self.channels, lanes=self.tile.lanes * self.cell):
             rows = (
                 [span.load((self.pixels + n).load_pointer(self.stored) + span.start) for n in row]
                 for row in self.point_rows()
             )
             for point, value in both_axes(into_domain, rows):
-                (self.domain + (patch * self.deep + span.start + point * self.plane)).store(value)
+                row = self.domain + (patch * self.deep + point * self.plane)
+                (row.of(value.dtype) + span.start).store(value)
 
     def point_rows(self) -> list[range]:
         return [range(start, start + self.side) for start in range(0, self.points, self.side)]
 
     def multiply(self, panel: Size, count: Size) -> None:
-        k, tile, depth = self.k, self.tile, self.channels
+        k, tile, depth = self.k, self.tile, self.channels // self.cell
         tiles = k.settle(dims.ceildiv(count, tile.rows))
         with k.loop(self.points) as point:
             right = k.at(self.panels, panel, point * depth, 0)
@@ -114,7 +120,7 @@ class _Winograd:
                     rows=rows,
                     depth=depth,
                     out_pitch=self.sum_pitch,
-                    ahead=tile.spread(right + depth * tile.width, depth, t, tiles),
+                    ahead=tile.spread(right + depth * tile.row_length, depth, t, tiles),
                 )
 
     def finish(self, patch: Size, column: Size, image: Size, y: Size, z: Size) -> None:
@@ -123,9 +129,11 @@ class _Winograd:
         first_row = (image * height + y) * width + z
         with grid(k, [self.tall, self.wide]) as (i, j):
             prefetch_row(k, first_row + i * width + j, column, tile.width)
-        with k.when(self.transform_out(patch)):
-            self.point_at_pixels(image, y, z)
-            self.directly(column)
+        broken = self.transform_out(patch)
+        if tile.dtype == F32:
+            with k.when(broken):
+                self.point_at_pixels(image, y, z)
+                self.directly(column)
         with k.loop(dims.minimum(self.tall, height - y)) as i:
             line, across = (
                 self.results + i * self.wide * tile.width,
@@ -136,14 +144,15 @@ class _Winograd:
     def transform_out(self, patch: Size) -> Vec:
         """Returns whether any result is not finite."""
         k, width, lanes = self.k, self.tile.width, self.tile.lanes
+        scale = integer_scale(self.tile.dtype, (self.tall, self.wide))
         broken = k.variable(k.constant(False, BOOL))
         with k.loop(self.tile.vectors, step=lanes) as v:
             source = self.sums + (patch * self.sum_pitch + v)
             rows = ([(source + n * width).load(lanes) for n in row] for row in self.point_rows())
             values = {}
             for place, value in both_axes(out_of_domain, rows):
-                values[place] = value
-                (self.results + (v + place * width)).store(value)
+                values[place] = value >> scale.bit_length() - 1 if scale > 1 else value
+                (self.results + (v + place * width)).store(values[place])
             # Every point of the domain reaches at least one corner of the patch.
             last = len(values) - 1
             probe = (

@@ -10,10 +10,17 @@ from fusewright.codegen.vector import Vec, fma
 from fusewright.ops.winograd import POINTS
 
 
+def _plus(total: Vec, weight: float, vector: Vec) -> Vec:
+    """Patches of 2 have only weights of 1 and -1, so their transforms serve for integers too."""
+    if abs(weight) == 1:
+        return total + vector if weight == 1 else total - vector
+    return fma(vector, weight, total)
+
+
 def _combination(weights: Sequence[float], vectors: Sequence[Vec]) -> Vec:
     total = vectors[-1] if weights[-1] == 1 else vectors[-1] * weights[-1]
     for weight, vector in zip(weights[:-1], vectors, strict=False):
-        total = total + vector if weight == 1 else fma(vector, weight, total)
+        total = _plus(total, weight, vector)
     return total
 
 
@@ -31,7 +38,7 @@ def into_domain(d: Sequence[Vec]) -> list[Vec]:
     for point in points:
         others = _with_roots([p for p in points if p != point])
         even, odd = _combination(others, d[2::2]), _combination(others, d[1:-1:2])
-        rows += [fma(odd, point, even), fma(odd, -point, even)]
+        rows += [_plus(even, point, odd), _plus(even, -point, odd)]
     return [*rows, _combination(_with_roots(points), d[1::2])]
 
 

@@ -6,6 +6,7 @@ copy when they are not. Each op here is defined by unpacking them again.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,7 @@ def is_pointwise_conv(node: Node) -> bool:
     return {*attrs["filters"][2:], *attrs["strides"]} == {1} and set(attrs["pads"]) == {0}
 
 
-def _summed(b: Builder, x: Value) -> Value:
+def summed(b: Builder, x: Value) -> Value:
     """Narrow integers are multiplied and added in 32 bits."""
     narrow = x.dtype.kind in "iu" and x.dtype.itemsize < 4
     return b.Cast(x, to=np.dtype(np.int32)) if narrow else x
@@ -66,10 +67,31 @@ def pack_filters(b: Builder, w: Value, group: int, width: int) -> Value:
     return pack(b, b.Reshape(grouped, shape=(group, taps * w.shape[1], each)), width)
 
 
+def optional_inputs(others: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value]]:
+    """The inputs after the panels, as (fill, excess). Either may be absent.
+
+    The fill is what a convolution's padding holds, if not 0. The excess lists weights to be added
+    to those in the panels: where each panel's entries start, and the entries, each (place in the
+    panels, amount, tap, place in the tap, column).
+    """
+    return others[: len(others) % 2], others[len(others) % 2 :]
+
+
+def _weights(b: Builder, panels: Value, excess: Sequence[Value], columns: Size) -> Value:
+    if excess:
+        places, amounts = (b.Gather(excess[1], np.array(i), axis=1) for i in (0, 1))
+        flat = b.Reshape(panels, shape=(panels.size,))
+        restored = b.ScatterElements(
+            flat, places, b.Cast(amounts, to=flat.dtype), axis=0, reduction="add"
+        )
+        panels = b.Reshape(restored, shape=panels.shape)
+    return summed(b, unpack(b, panels, columns))
+
+
 def _expand_conv(
-    b: Builder, x: Value, panels: Value, *fill: Value, filters: Any, **attrs: Any
+    b: Builder, x: Value, panels: Value, *others: Value, filters: Any, **attrs: Any
 ) -> Value:
-    """`fill` is what the padding holds, if not 0."""
+    fill, excess = optional_inputs(others)
     if fill:
         pads, rank = attrs["pads"], x.rank - 2
         x = b.Pad(
@@ -78,8 +100,10 @@ def _expand_conv(
         attrs["pads"] = [0] * len(pads)
     group, each = attrs["group"], filters[0] // attrs["group"]
     shape = (group, dims.prod(filters[2:]), filters[1], each)
-    grouped = b.Transpose(b.Reshape(unpack(b, panels, each), shape=shape), perm=(0, 3, 2, 1))
-    return b.conv_nhwc(_summed(b, x), _summed(b, b.Reshape(grouped, shape=filters)), **attrs)
+    grouped = b.Transpose(
+        b.Reshape(_weights(b, panels, excess, each), shape=shape), perm=(0, 3, 2, 1)
+    )
+    return b.conv_nhwc(summed(b, x), b.Reshape(grouped, shape=filters), **attrs)
 
 
 def _expand_depthwise(b: Builder, x: Value, w: Value, **attrs: Any) -> Value:
@@ -89,8 +113,8 @@ def _expand_depthwise(b: Builder, x: Value, w: Value, **attrs: Any) -> Value:
     return b.conv_nhwc(x, b.Reshape(first, shape=(channels, 1, *kernel)), group=channels, **attrs)
 
 
-def _expand_matmul(b: Builder, a: Value, panels: Value, *, columns: Size) -> Value:
-    return b.MatMul(_summed(b, a), _summed(b, unpack(b, panels, columns)))
+def _expand_matmul(b: Builder, a: Value, panels: Value, *excess: Value, columns: Size) -> Value:
+    return b.MatMul(summed(b, a), _weights(b, panels, excess, columns))
 
 
 PACKED = {

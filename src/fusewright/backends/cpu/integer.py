@@ -11,8 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from fusewright.backends.cpu.packing import is_depthwise, packed_conv, packed_matmul
+from fusewright.backends.cpu.saturation import mostly_safe
 from fusewright.backends.cpu.support import is_native
-from fusewright.codegen.dot import I8, I16, pair_safe
+from fusewright.codegen.dot import I8, I16
 from fusewright.codegen.targets import Target
 from fusewright.codegen.vector import I32
 from fusewright.ir.builder import Builder
@@ -32,28 +33,28 @@ class _Bytes:
     zero: Value
 
 
-def _as_bytes(b: Builder, value: Value) -> _Bytes | None:
+def as_bytes(b: Builder, value: Value) -> _Bytes | None:
     node = value.node
     match node and node.op.name, node.inputs if node else ():
         case "Cast", [x] if is_byte(x):
             return _Bytes(x, b.constant(0, x.dtype))
         case "Sub", [left, right] if left.shape == value.shape:
-            found = _as_bytes(b, left)
-            zero = found and found.zero.scalar == 0 and _narrowed(b, right, found.x.dtype)
+            found = as_bytes(b, left)
+            zero = found and found.zero.scalar == 0 and narrowed(b, right, found.x.dtype)
             return _Bytes(found.x, zero) if found and zero else None
         case "Transpose" | "Reshape", [x] if node:
-            found = _as_bytes(b, x)
+            found = as_bytes(b, x)
             if found and found.zero.size == 1:
                 return _Bytes(b.op(node.op, found.x, **node.attrs), b.Reshape(found.zero, shape=()))
     return None
 
 
-def _narrowed(b: Builder, value: Value, dtype: DType) -> Value | None:
+def narrowed(b: Builder, value: Value, dtype: DType) -> Value | None:
     """`value` in `dtype`, if that is sure to hold it."""
     if value.data is not None:
         narrow = value.data.astype(dtype)
         return b.constant(narrow) if np.array_equal(narrow, value.data) else None
-    found = _as_bytes(b, value)
+    found = as_bytes(b, value)
     if found and dtype == I16:
         return b.Cast(value, to=I16)
     return found.x if found and found.zero.scalar == 0 and found.x.dtype == dtype else None
@@ -69,10 +70,7 @@ def _with_sign(b: Builder, x: Value, dtype: DType) -> Value:
 def _usable(target: Target, weights: Value | None, summed: int) -> bool:
     if not target.byte_dot or weights is None or weights.data is None:
         return False
-    if target.byte_dot != "saturating":
-        return True
-    rows = np.moveaxis(weights.data, summed, -1)
-    return pair_safe(rows[..., : rows.shape[-1] // 2 * 2])
+    return target.byte_dot != "saturating" or mostly_safe(weights.data, summed)
 
 
 def _less_zero_point(b: Builder, total: Value, zero: Value, sums: Value) -> Value:
@@ -86,15 +84,15 @@ def integer_rules(target: Target) -> list[Rule]:
 
     @rule(op("MatMul", "a", "w"))
     def narrow_matmul(b: Builder, context: Context, root: Node, a: Value, w: Value) -> Value | None:
-        found = _as_bytes(b, a) if a.dtype == I32 and is_native(root) else None
+        found = as_bytes(b, a) if a.dtype == I32 and is_native(root) else None
         if found is None:
             return None
         columns, summed = context.estimate(w.shape[-1]), w.rank - 2
-        narrow, excess = _narrowed(b, w, I8), None
+        narrow, excess = narrowed(b, w, I8), None
         if narrow is None and w.data is not None and w.data.size:
             # A zero point has pushed columns out of int8: move them back, and make up for it.
             excess = b.Add(b.ReduceMin(w, axes=[summed]), 128)
-            narrow = _narrowed(b, b.Sub(w, excess), I8)
+            narrow = narrowed(b, b.Sub(w, excess), I8)
         if narrow and found.zero.shape[-1:] in ((), (1,)) and _usable(target, narrow, summed):
             left = operand(b, found)
             total = packed_matmul(b, target, left.x, narrow, columns)
@@ -104,15 +102,15 @@ def integer_rules(target: Target) -> list[Rule]:
             return (
                 b.Add(total, b.Mul(b.ReduceSum(a, axes=[a.rank - 1]), excess)) if excess else total
             )
-        wide = _narrowed(b, w, I16)
+        wide = narrowed(b, w, I16)
         return wide and packed_matmul(b, target, b.Cast(a, to=I16), wide, columns)
 
     @rule(op("conv_nhwc", "x", "w"))
     def narrow_conv(b: Builder, root: Node, x: Value, w: Value) -> Value | None:
-        found = _as_bytes(b, x) if x.dtype == I32 and is_native(root) else None
+        found = as_bytes(b, x) if x.dtype == I32 and is_native(root) else None
         if found is None or is_depthwise(w, root.attrs):
             return None
-        narrow = _narrowed(b, w, I8)
+        narrow = narrowed(b, w, I8)
         if narrow and found.zero.size == 1 and _usable(target, narrow, 1):
             left = operand(b, found)
             zero = b.Reshape(left.zero, shape=())
@@ -121,7 +119,7 @@ def integer_rules(target: Target) -> list[Rule]:
             )
             sums = b.Reshape(b.ReduceSum(w, axes=range(1, w.rank)), shape=w.shape[:1])
             return _less_zero_point(b, total, zero, sums)
-        wide = _narrowed(b, w, I16)
+        wide = narrowed(b, w, I16)
         return wide and packed_conv(b, target, b.Cast(x, to=I16), wide, root.attrs)
 
     return [narrow_matmul, narrow_conv]

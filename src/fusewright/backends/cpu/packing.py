@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from fusewright.backends.cpu.saturation import split_excess
 from fusewright.codegen.targets import Target
 from fusewright.ir import dims
 from fusewright.ir.builder import Builder
@@ -34,10 +38,17 @@ def _whole_cells(b: Builder, x: Value, axis: int, cell: int, groups: int = 1) ->
     )
 
 
+def _for_target(b: Builder, target: Target, panels: Value, taps: int = 1) -> list[Value]:
+    saturates = panels.dtype == np.int8 and target.byte_dot == "saturating"
+    return split_excess(b, panels, taps) if saturates else [panels]
+
+
 def packed_matmul(b: Builder, target: Target, a: Value, w: Value, typical_columns: int) -> Value:
     cell, tile = cell_length(w.dtype), Tile.best(target, w.dtype, typical_columns)
     panels = pack(b, _whole_cells(b, w, w.rank - 2, cell), tile.width)
-    return b.packed_matmul(_whole_cells(b, a, a.rank - 1, cell), panels, columns=w.shape[-1])
+    return b.packed_matmul(
+        _whole_cells(b, a, a.rank - 1, cell), *_for_target(b, target, panels), columns=w.shape[-1]
+    )
 
 
 def is_depthwise(w: Value, attrs: Mapping[str, Any]) -> bool:
@@ -63,7 +74,8 @@ def packed_conv(
         attrs["pads"] = [0] * len(pads)
     extra = [fill] if fill and any(pad != 0 for pad in attrs["pads"]) else []
     panels = pack_filters(b, w, group, Tile.best(target, w.dtype, filters // group).width)
-    return b.packed_conv(x, panels, *extra, filters=w.shape, **attrs)
+    panels, *excess = _for_target(b, target, panels, math.prod(kernel))
+    return b.packed_conv(x, panels, *extra, *excess, filters=w.shape, **attrs)
 
 
 def depthwise_conv(b: Builder, x: Value, w: Value, attrs: Mapping[str, Any]) -> Value:

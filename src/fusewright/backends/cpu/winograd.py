@@ -7,8 +7,10 @@ from functools import cache
 
 import numpy as np
 
+from fusewright.backends.cpu.integer import as_bytes
+from fusewright.codegen.dot import I16
 from fusewright.codegen.targets import Target
-from fusewright.codegen.vector import F32
+from fusewright.codegen.vector import F32, I32
 from fusewright.ir import dims
 from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Node, Value
@@ -53,13 +55,38 @@ def cycles(target: Target, patch: tuple[int, int], shape: tuple[int, ...], chann
     return max(arithmetic, streaming) + transforms
 
 
+def _is_plain(conv: Node) -> bool:
+    attrs, w = conv.attrs, conv.inputs[1]
+    dense = attrs["strides"] == attrs["dilations"] == (1, 1) and attrs["group"] == 1
+    return bool(dense and w.shape[2:] == (3, 3) and w.size != 0)
+
+
 @cache
 def winograd(target: Target) -> Pass:
     @rule(op("conv_nhwc", "x", constant("w")))
+    def in_integers(b: Builder, context: Context, root: Node, x: Value, w: Value) -> Value | None:
+        """It saves more than 16-bit operands cost, unless bytes take a single instruction."""
+        if not _is_plain(root) or w.dtype != I32 or target.byte_dot in ("unsigned", "signed"):
+            return None
+        assert w.data is not None
+        filters, channels = dims.static(w.shape[:2])
+        require(
+            as_bytes(b, x) and abs(w.data.astype(np.int64)).max() < 256,
+            "an operand has more than 9 bits",
+        )
+        require(4 * 255 * abs(w.data).sum((1, 2, 3)).max() < 2**31, "a sum could overflow 32 bits")
+        pixels = context.estimate(dims.prod(root.output.shape[:-1]))
+        require(
+            channels % 2 == 0 and min(channels, filters, pixels) >= 32,
+            "direct convolution is cheaper here",
+        )
+        x, w, tile = b.Cast(x, to=I16), b.Cast(w, to=I16), Tile.best(target, I16, filters)
+        return winograd_conv(b, x, w, (2, 2), tile.width, root.attrs["pads"])
+
+    @rule(op("conv_nhwc", "x", constant("w")))
     def cheaper(b: Builder, context: Context, root: Node, x: Value, w: Value) -> Value | None:
         attrs = root.attrs
-        plain = attrs["strides"] == attrs["dilations"] == (1, 1) and attrs["group"] == 1
-        if not plain or w.shape[2:] != (3, 3) or w.dtype != F32 or w.size == 0:
+        if not _is_plain(root) or w.dtype != F32:
             return None
         filters, channels = dims.static(w.shape[:2])
         shape = tuple(max(context.estimate(size), 1) for size in root.output.shape)
@@ -68,4 +95,6 @@ def winograd(target: Target) -> Pass:
         require(w.data is not None and np.isfinite(w.data).all(), "a weight is not finite")
         return winograd_conv(b, x, w, patch, Tile.best(target, F32, filters).width, attrs["pads"])
 
-    return rewrite_pass("winograd", [cheaper], written_for="conv_nhwc winograd_conv")
+    return rewrite_pass(
+        "winograd", [cheaper, in_integers], written_for="Cast Sub conv_nhwc winograd_conv"
+    )
