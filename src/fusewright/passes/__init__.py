@@ -2,9 +2,10 @@
 
 from fusewright.passes.activations import GELU, HARD_SWISH
 from fusewright.passes.attention import ATTENTION
+from fusewright.passes.epilogues import FUSE_EPILOGUES
 from fusewright.passes.folding import COMMON_SUBEXPRESSIONS, FOLD_CONSTANTS
-from fusewright.passes.grouping import FUSE_ELEMENTWISE, FUSE_EPILOGUES
 from fusewright.passes.layer_norm import LAYER_NORM
+from fusewright.passes.loads import FUSE_ELEMENTWISE
 from fusewright.passes.projections import MERGE_PROJECTIONS
 from fusewright.passes.scales import FOLD_BATCH_NORM, FOLD_SCALES
 from fusewright.passes.simplify import MERGE_MOVEMENT, SIMPLIFY

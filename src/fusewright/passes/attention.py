@@ -8,7 +8,7 @@ import numpy as np
 
 from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Graph, Node, Value
-from fusewright.passes.grouping import keeps_rows
+from fusewright.passes.groups import keeps_rows
 from fusewright.passes.patterns import either, op, through
 from fusewright.passes.rewrite import producer, require, rewrite_pass, rule
 

@@ -1,25 +1,26 @@
-"""Deciding which nodes share a kernel.
+"""Folding elementwise nodes and data movement into the loads of the group that reads them.
 
-A group has at most one anchor: a product, a convolution, a pooling, a row op or a reduction. The
-elementwise nodes after it are its epilogue. Other elementwise nodes and data movement are folded
-into the loads of the group that reads them, or form groups with no anchor.
+What no anchor takes in forms groups of its own.
 """
 
 from __future__ import annotations
 
-import heapq
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from fusewright.ir import dims
-from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Graph, Node, Value
-from fusewright.ir.rebuild import splice
-from fusewright.ops.fused import FAMILIES, GROUPS, is_group
+from fusewright.ops.fused import FAMILIES
 from fusewright.ops.packed import is_pointwise_conv
+from fusewright.passes.groups import (
+    MAX_NODES,
+    is_pointwise,
+    is_widening,
+    merge,
+    open_groups,
+)
 from fusewright.passes.pipeline import Context, Pass
 
-MAX_NODES = 48
 LONG_ROW = 512
 """A longer row that is scattered in memory is better transposed by a kernel of its own."""
 MAX_MOVES = 12
@@ -29,89 +30,6 @@ MAX_READS = 8
 
 Path = tuple[tuple[Node, int], ...]
 """The data movement between a value and the element that a group is computing."""
-
-
-def is_pointwise(node: Node) -> bool:
-    """Whether the node's result can be written as an expression, element by element."""
-    return bool(node.op.formula or node.op.index)
-
-
-def _make_group(b: Builder, nodes: Sequence[Node], results: Sequence[Value]) -> Node:
-    """One node for `nodes`, which are in execution order. It reads the same outer values."""
-    made = {value for node in nodes for value in node.outputs}
-    read = dict.fromkeys(value for node in nodes for value in node.inputs if value not in made)
-    outer = [value for value in read if value.scalar is None]
-    inner = Builder()
-    local = {v: inner.input(f"x{i}", v.dtype, v.shape) for i, v in enumerate(outer)}
-    for node in nodes:
-        inner.nodes.append(node.with_inputs(local.get(value, value) for value in node.inputs))
-        local.update(zip(node.outputs, inner.nodes[-1].outputs, strict=True))
-    anchors = [node for node in nodes if node.op.name in FAMILIES]
-    b.names = tuple(dict.fromkeys(name for node in (*anchors, *nodes) for name in node.names))
-    family = FAMILIES[anchors[0].op.name] if anchors else "elementwise"
-    b.ops(GROUPS[family], *outer, body=inner.finish([local[value] for value in results]))
-    return b.nodes[-1]
-
-
-def _merge(graph: Graph, groups: Iterable[tuple[Sequence[Node], Sequence[Value]]]) -> Graph:
-    """`graph` with each group of nodes made one, in the place of its last node."""
-    by_last = {nodes[-1]: (nodes, results) for nodes, results in groups if len(nodes) > 1}
-    current: dict[Value, Value] = {}
-    placed = []
-    for original in graph.nodes:
-        nodes, results = by_last.get(original, ((), original.outputs))
-        node = _make_group(Builder(), nodes, results) if nodes else original
-        placed.append(node.with_inputs(current.get(value, value) for value in node.inputs))
-        for old, new in zip(results, placed[-1].outputs, strict=True):
-            current[old], new.name = new, old.name
-    return graph.with_nodes(placed, {name: current.get(v, v) for name, v in graph.outputs.items()})
-
-
-def keeps_rows(node: Node, operand: Value) -> bool:
-    """Whether `node` makes one element from each of `operand`'s, in the same row and column."""
-    if node.op.name == "Reshape":
-        return node.output.shape[-1:] == operand.shape[-1:]
-    return bool(node.op.formula) and operand.shape == node.output.shape
-
-
-def _epilogue(graph: Graph, anchor: Node, order: dict[Node, int], free: set[Node]) -> list[Node]:
-    """The longest run of nodes from `anchor` on, of which only the last result is used outside."""
-    nodes, inside, length = [anchor], {anchor.output}, 1
-    waiting = [order.get(user, len(order)) for user in graph.users[anchor.output]]  # type: ignore[arg-type]
-    heapq.heapify(waiting)
-    while waiting[0] < len(order) and len(nodes) < MAX_NODES:
-        position = waiting[0]
-        node = graph.nodes[position]
-        if node not in free or not all(keeps_rows(node, x) for x in node.inputs if x in inside):
-            break
-        while waiting and waiting[0] == position:
-            heapq.heappop(waiting)
-        nodes.append(node)
-        inside.add(node.output)
-        # Bytes are better stored as they are, and widened by whoever reads them.
-        widened = _is_widening(node) and None not in graph.users[node.output]
-        if not waiting and node.op.formula and not widened:
-            length = len(nodes)
-        for user in graph.users[node.output]:
-            heapq.heappush(waiting, order[user] if user else len(order))
-    return nodes[:length]
-
-
-def _epilogues(graph: Graph, context: Context) -> list[list[Node]]:
-    order = {node: position for position, node in enumerate(graph.nodes)}
-    free = {node for node in graph.nodes if is_pointwise(node) and context.can_fuse(node)}
-    groups = []
-    for node in reversed(graph.nodes):
-        if node.op.name in FAMILIES and context.can_fuse(node):
-            groups.append(_epilogue(graph, node, order, free))
-            free.difference_update(groups[-1])
-    return groups
-
-
-def _fuse_epilogues(graph: Graph, context: Context) -> Graph:
-    groups = _epilogues(graph, context)
-    context.fired["fuse_epilogues.epilogue"] += sum(len(nodes) > 1 for nodes in groups)
-    return _merge(graph, ((nodes, nodes[-1].outputs) for nodes in groups))
 
 
 @dataclass(eq=False)
@@ -137,12 +55,10 @@ class _Group:
             if position == 0 and (family == "matmul" or is_pointwise_conv(node)):
                 self.limit(value, _is_row_view_or_scaling)
             elif position == 0 and (family == "pool" or node.op.name == "depthwise_conv"):
-                self.limit(value, _is_widening)
+                self.limit(value, is_widening)
             elif family in ("matmul", "conv", "pool"):
                 self.limit(value, lambda node: False)
-            elif family in ("norm", "softmax") and not dims.proves_at_most(
-                value.shape[-1], LONG_ROW
-            ):
+            elif family in ("norm", "softmax") and dims.bounds(value.shape[-1])[1] > LONG_ROW:
                 self.limit(value, _keeps_last_axis)
 
     def limit(self, value: Value, *tests: Callable[[Node], bool]) -> None:
@@ -171,14 +87,6 @@ class _Group:
 
 def _keeps_last_axis(node: Node) -> bool:
     return node.op.name != "Transpose" or _is_row_view(node)
-
-
-def _is_widening(node: Node) -> bool:
-    """Whether the node is part of turning bytes into the numbers that they stand for."""
-    if node.op.name == "Sub":
-        return node.output.dtype.kind == "i" and node.inputs[1].size == 1
-    narrow = node.op.name in ("Cast", "DequantizeLinear") and node.inputs[0].dtype.itemsize == 1
-    return narrow and node.inputs[0].data is None
 
 
 def _is_row_view_or_scaling(node: Node) -> bool:
@@ -211,38 +119,8 @@ def _is_row_view(node: Node) -> bool:
 
 def _is_view(node: Node) -> bool:
     """Whether the node is free to repeat in every group that reads it."""
-    return node.op.name in (
-        "Reshape",
-        "Transpose",
-        "Slice",
-        "Expand",
-        "Iota",
-        "Sizes",
-    ) or _is_widening(node)
-
-
-def _open_groups(graph: Graph) -> tuple[Graph, list[list[Node]]]:
-    """`graph` with its groups taken apart again, and the nodes of each."""
-    b = Builder()
-    current: dict[Value, Value] = {}
-    opened = []
-    for node in graph.nodes:
-        inputs = [current.get(value, value) for value in node.inputs]
-        start = len(b.nodes)
-        if is_group(node) and len(node.outputs) == 1:
-            results: Sequence[Value] = splice(b, node.attrs["body"], inputs, _clone)
-            opened.append(b.nodes[start:])
-        else:
-            b.nodes.append(node.with_inputs(inputs))
-            results = b.nodes[-1].outputs
-        current.update(zip(node.outputs, results, strict=True))
-    outputs = {name: current.get(value, value) for name, value in graph.outputs.items()}
-    return graph.with_nodes(b.nodes, outputs), opened
-
-
-def _clone(b: Builder, node: Node) -> Sequence[Value]:
-    b.nodes.append(node.with_inputs(node.inputs))
-    return b.nodes[-1].outputs
+    views = ("Reshape", "Transpose", "Slice", "Expand", "Iota", "Sizes")
+    return node.op.name in views or is_widening(node)
 
 
 def _seed(nodes: Sequence[Node]) -> _Group:
@@ -257,7 +135,7 @@ def _seed(nodes: Sequence[Node]) -> _Group:
 
 
 def _fuse_elementwise(graph: Graph, context: Context) -> Graph:
-    graph, opened = _open_groups(graph)
+    graph, opened = open_groups(graph)
     order = {node: position for position, node in enumerate(graph.nodes)}
     groups = [_seed(nodes) for nodes in opened]
     homes: dict[Node | None, list[_Group]] = {n: [group] for group in groups for n in group.nodes}
@@ -286,7 +164,7 @@ def _fuse_elementwise(graph: Graph, context: Context) -> Graph:
                 context.fired["fuse_elementwise.absorb"] += 1
             if node not in homes and node.op.name != "Reshape":
                 start(node)
-    return _merge(graph, ((sorted(g.nodes, key=order.__getitem__), g.results) for g in groups))
+    return merge(graph, ((sorted(g.nodes, key=order.__getitem__), g.results) for g in groups))
 
 
 def _exporter(
@@ -302,7 +180,6 @@ def _exporter(
     return None
 
 
-FUSE_EPILOGUES = Pass("fuse_epilogues", _fuse_epilogues, "Reshape", ("fuse_epilogues.epilogue",))
 FUSE_ELEMENTWISE = Pass(
     "fuse_elementwise",
     _fuse_elementwise,
