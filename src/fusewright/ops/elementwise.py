@@ -148,8 +148,12 @@ elementwise(
     "Mod", lambda m, x, y, *, fmod: m.fmod(x, y) if fmod else m.mod(x, y), on_sizes=_remainder
 )
 elementwise("Pow", lambda m, x, y: m.power(x, y), lambda c, x, y: _numeric(c, x))
-elementwise("Min", lambda m, x, y: m.minimum(x, y), same_dtype, on_sizes=dims.minimum, commutative=True)
-elementwise("Max", lambda m, x, y: m.maximum(x, y), same_dtype, on_sizes=dims.maximum, commutative=True)
+elementwise(
+    "Min", lambda m, x, y: m.minimum(x, y), same_dtype, on_sizes=dims.minimum, commutative=True
+)
+elementwise(
+    "Max", lambda m, x, y: m.maximum(x, y), same_dtype, on_sizes=dims.maximum, commutative=True
+)
 elementwise("Clip", _clip, on_sizes=dims.clamp)
 elementwise("Neg", lambda m, x: -x, on_sizes=lambda a: -a)
 elementwise("Abs", lambda m, x: abs(x), on_sizes=lambda a: dims.maximum(a, -a))
