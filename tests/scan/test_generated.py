@@ -9,7 +9,6 @@ import onnx
 import pytest
 
 from fusewright.backends import OnnxRuntimeBackend
-from fusewright.backends.cpu import CpuBackend
 from fusewright.engine.compiler import prepare_graph
 from fusewright.scan.generator import PLANTS
 from fusewright.scan.survey import Survey
@@ -54,7 +53,7 @@ def test_every_rewrite_has_a_pattern():
     for number, source in itertools.product(range(40), surveys):
         program, config = source.case(number)
         skip = ["channels_last"] * (number % 4 == 3)  # Lowering then does its work.
-        _, context = prepare_graph(program.graph, CpuBackend(), shapes=config.shapes, skip=skip)
+        _, context = prepare_graph(program.graph, config.backend, shapes=config.shapes, skip=skip)
         survey.fired += context.fired
         if not survey.idle_rewrites:
             break

@@ -157,3 +157,13 @@ def quantized_movement(d: Draft) -> None:
     y = moved(d, _quantized(d, x, _zero_point(d, d.pick(np.uint8, np.int8))), 1)
     if d.chance(0.5):
         _quantized(d, y, _zero_point(d, np.uint8))
+
+
+@plant("int8-accumulation", float32_only=True)
+def wide_integer_conv(d: Draft) -> None:
+    """Enough channels for Winograd's algorithm in integers, which needs an even number of them."""
+    right, channels, filters = d.pick(np.int8, np.uint8), d.pick(32, 34, 48, 33), d.between(32, 41)
+    x = d.input(Axis(0, 2), channels, Axis(8, 13), Axis(8, 13), **_whole_range(d, np.uint8))
+    w = d.weights(filters, channels, 3, 3, **_whole_range(d, right))
+    zeros = [_zero_point(d, np.uint8), _zero_point(d, right)][: d.between(0, 2)]
+    d.ConvInteger(x, w, *zeros, pads=[d.between(0, 1) for _ in range(4)])
