@@ -23,8 +23,8 @@ STEP_HEADER = 3
 LINE = 16
 """Cells that different threads write lie this far apart."""
 
-SPINS_BEFORE_YIELDING = 1 << 13
-"""Longer than most tasks: a thread that yields to another process is gone for milliseconds."""
+SPINS_BEFORE_YIELDING = 1 << 10
+"""Most waits are shorter. Spinning longer would take time from other busy processes."""
 SPINS_PER_YIELD = 64
 SPINS_BEFORE_SLEEP = 1 << 15
 """About half a millisecond: longer than the gap between two calls in a loop."""
