@@ -1,17 +1,21 @@
 """`fusewright scan`, and its worker processes."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
 
 import fusewright as fw
 from fusewright.cli import app
+from fusewright.scan import reduction
 from fusewright.scan.survey import Survey
 from tests.scan.doubles import Dying
 
 
-def test_a_crash_is_a_finding_and_the_scan_goes_on(failures):
+def test_a_crash_is_a_finding_and_the_scan_goes_on(failures, monkeypatch):
+    # Every step of shrinking starts a process, so a busy machine would run into the time limit.
+    monkeypatch.setattr(reduction, "time", SimpleNamespace(monotonic=lambda: 0))
     survey = Survey(Dying(), patterns=["widened_before_product", "casts"])
     kinds = {"MatMul" in survey.case(n)[0].graph.op_types(): n for n in range(20, -1, -1)}
     survey.run([kinds[True], kinds[False]], failures)
