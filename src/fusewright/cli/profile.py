@@ -35,7 +35,7 @@ def profile(engine: Engine, inputs: Mapping[str, Any], seconds: float) -> list[K
     program = engine._executable
     if not isinstance(program, Program):
         raise InputError("This back end has no kernels to profile. Use --backend cpu.")
-    arrays, deadline = engine._admit(inputs), time.perf_counter() + seconds
+    arrays, deadline = engine._admission.admit(inputs), time.perf_counter() + seconds
     runs: list[list[Timing]] = []
     while len(runs) < LEAST_RUNS or (len(runs) < MOST_RUNS and time.perf_counter() < deadline):
         runs.append([])

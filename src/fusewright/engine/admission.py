@@ -1,0 +1,129 @@
+"""The checks that stand between an engine's callers and generated code."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fusewright.errors import InputError
+from fusewright.ir import dims
+from fusewright.ir.dims import Atom
+from fusewright.ir.graph import Graph, Value
+from fusewright.ir.text import interval, show_shape
+from fusewright.ops.evaluator import GuardError
+
+SHAPES_KEPT = 256
+
+
+class Admission:
+    """Turns what a caller gives into the arrays that a graph takes, or raises an InputError."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._names = {value.name for value in graph.inputs}
+        self._check_shapes = functools.lru_cache(SHAPES_KEPT)(
+            functools.partial(_check_shapes, graph)
+        )
+
+    def admit(self, inputs: Mapping[str, Any]) -> list[Any]:
+        if self.graph.defaults and isinstance(inputs, Mapping):
+            inputs = {**self.graph.defaults, **inputs}
+        if (
+            not (type(inputs) is dict or isinstance(inputs, Mapping))
+            or inputs.keys() != self._names
+        ):
+            raise _wrong_names(self.graph, inputs)
+        arrays = []
+        for value in self.graph.inputs:
+            array = inputs[value.name]
+            ready = type(array) is np.ndarray and array.dtype == value.dtype
+            arrays.append(array if ready else _converted(value, array))
+        self._check_shapes(tuple([getattr(array, "shape", ()) for array in arrays]))
+        return arrays
+
+
+def _wrong_names(graph: Graph, inputs: object) -> InputError:
+    expected = [value.name for value in graph.inputs]
+    if not isinstance(inputs, Mapping):
+        return InputError(
+            f"run() takes a dict with the keys {expected}, not a {type(inputs).__name__}."
+        )
+    problems = [f"Input {name!r} is missing." for name in expected if name not in inputs]
+    problems += [f"The model has no input {name!r}." for name in inputs if name not in expected]
+    return InputError(f"{' '.join(problems)} Expected {expected}, got {list(inputs)}.")
+
+
+def _converted(value: Value, given: Any) -> Any:
+    """`given` as a plain array of the input's dtype, which it must have, unless it has none."""
+    if value.dtype == object and not value.ranked:
+        return given
+    try:
+        array = np.asarray(given)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(
+            f"Input {value.name!r}: expected an array of {value.dtype}: {error}"
+        ) from None
+    if array.dtype.newbyteorder("=") == value.dtype or (
+        value.dtype == object and array.dtype.kind in "SU"
+    ):
+        return array.astype(value.dtype, copy=False)
+    if not hasattr(given, "dtype") and array.dtype.kind in "biuf":
+        with np.errstate(all="ignore"):
+            converted = array.astype(value.dtype)
+        if value.dtype.kind == "f" or np.array_equal(converted, array):
+            return converted
+    got = array.dtype if array.dtype.kind in "biufc" else f"{type(given).__name__} of {array.dtype}"
+    raise InputError(
+        f"Input {value.name!r}: expected dtype {value.dtype}, got {got}. "
+        f"Convert it with .astype({str(value.dtype)!r})."
+    )
+
+
+def _check_shapes(graph: Graph, shapes: tuple[tuple[int, ...], ...]) -> None:
+    seen: dict[Atom, tuple[int, str]] = {}
+    for value, shape in zip(graph.inputs, shapes, strict=True):
+        if not value.ranked:
+            continue
+        expected, got = show_shape(value.shape), show_shape(shape)
+        if len(shape) != value.rank:
+            raise InputError(
+                f"Input {value.name!r}: expected rank {value.rank}, shape {expected}, "
+                f"got rank {len(shape)}, shape {got}."
+            )
+        for axis, (size, actual) in enumerate(zip(value.shape, shape, strict=True)):
+            low, high = dims.bounds(size)
+            if not low <= actual <= high:
+                raise InputError(
+                    f"Input {value.name!r}: expected {_allowed(value)}, got {got}: "
+                    f"axis {axis} must be {interval(low, high)}, not {actual}."
+                )
+            if atom := dims.symbol_in(size):
+                first, source = seen.setdefault(atom, (actual, value.name))
+                if first != actual:
+                    raise InputError(
+                        f"Input {value.name!r}: expected shape {expected} with "
+                        f"{atom.name!r} = {first}, as in {source!r}, got {got}."
+                    )
+
+
+def _allowed(value: Value) -> str:
+    symbols = dims.symbols_of(value.shape)
+    if all(atom.bounds == (0, dims.MAX_SIZE) for atom in symbols):
+        return f"shape {show_shape(value.shape)}"
+    lows, highs = zip(*map(dims.bounds, value.shape), strict=True)
+    return f"a shape in the range {show_shape(lows)} to {show_shape(highs)}"
+
+
+def blame(graph: Graph, arrays: list[Any], error: GuardError) -> InputError:
+    """Name the inputs whose sizes the failed guard depends on."""
+    involved = [
+        f"{value.name!r} of shape {show_shape(array.shape)}"
+        for value, array in zip(graph.inputs, arrays, strict=True)
+        if dims.symbols_of(value.shape) & error.guard.symbols
+    ]
+    return InputError(
+        f"The model cannot take input {' with '.join(involved) or 'like this'}. {error}"
+    )
