@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fusewright.ir import dims
+from fusewright.ir.evaluation import evaluator
 from fusewright.ir.expr import flatten, unflatten
 
 a, b, lane = dims.symbol("a"), dims.symbol("b", 1, 40), dims.symbol("lane", 0, 15)
@@ -46,7 +47,7 @@ def test_simplifying_keeps_the_value_and_bounds_hold(tree, numbers):
     size, expected = symbolic(tree), numeric(tree, values)
     low, high = dims.bounds(size)
     assert dims.evaluate(size, values) == expected
-    assert dims.evaluator(SYMBOLS, [size])(numbers) == (expected,)
+    assert evaluator(SYMBOLS, [size])(numbers) == (expected,)
     assert low <= expected <= high
 
 
@@ -70,4 +71,12 @@ def test_broadcast_keeps_an_axis_that_may_be_one():
 
 def test_a_name_from_a_model_never_becomes_code():
     hostile = dims.symbol("); raise SystemExit #\n")
-    assert dims.evaluator(list(hostile.symbols), [hostile * 2 + 1])([4]) == (9,)
+    assert evaluator(list(hostile.symbols), [hostile * 2 + 1])([4]) == (9,)
+
+
+def test_rounding_up_and_printing():
+    n = dims.symbol("n")
+    assert [dims.round_up(size, 8) for size in (0, 1, 8, 9)] == [0, 8, 8, 16]
+    assert dims.round_up(16 * n, 8) == 16 * n
+    assert str(dims.round_up(n, 8)) == "8*((n+7)//8)"
+    assert str(dims.minimum(n // 2, 5) - 1) == "min((n//2), 5)-1"

@@ -12,6 +12,7 @@ from fusewright.errors import FusewrightError, InputError
 from fusewright.ir import dims
 from fusewright.ir.dims import Atom
 from fusewright.ir.graph import Graph, Node, Value
+from fusewright.ir.guards import GuardError, GuardSet
 from fusewright.ir.op import Array
 from fusewright.ir.rebuild import inline
 from fusewright.ops.fused import is_group
@@ -58,28 +59,24 @@ def _with_ranks(graph: Graph, shapes: Shapes) -> Shapes:
 
 def _valid_sizes(graph: Graph, typical: Mapping[Atom, int]) -> dict[Atom, int]:
     """Sizes near the `typical` ones that satisfy the guards, by mending one guard at a time."""
-    symbols = sorted(typical)
-    guards = [guard for guard in graph.guards if guard.symbols <= typical.keys()]
-    sides = dims.evaluator(symbols, [side for g in guards for side in (g.left, g.right)])
+    guards = GuardSet(guard for guard in graph.guards if guard.symbols <= typical.keys())
+    position = {guard: number for number, guard in enumerate(guards.guards)}
 
-    def failing(sizes: Mapping[Atom, int]) -> list[int]:
-        numbers = sides([sizes[atom] for atom in symbols])
-        return [i for i, guard in enumerate(guards) if not guard.holds(*numbers[2 * i : 2 * i + 2])]
+    def failing(sizes: Mapping[Atom, int]) -> list[GuardError]:
+        return list(guards.failures([sizes[atom] for atom in guards.symbols]))
 
     sizes = dict(typical)
     while broken := failing(sizes):
         first = broken[0]
-        wanted = sides([sizes[atom] for atom in symbols])[2 * first : 2 * first + 2]
-        best, fewest = None, len(guards)
-        for change in _changes(sorted(guards[first].symbols), sizes, wanted):
+        best, fewest = None, len(position)
+        for change in _changes(sorted(first.guard.symbols), sizes, (first.left, first.right)):
             if not (left := failing(sizes | change)):
                 return sizes | change
-            if left[0] > first and len(left) < fewest:
+            if position[left[0].guard] > position[first.guard] and len(left) < fewest:
                 best, fewest = change, len(left)
         if best is None:
             raise InputError(
-                "Found no input shapes that the model takes. Give them explicitly. "
-                f"{guards[first].complaint(*wanted)}."
+                f"Found no input shapes that the model takes. Give them explicitly. {first}"
             )
         sizes |= best
     return sizes

@@ -12,10 +12,12 @@ import hashlib
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, overload
+
+from fusewright.ir.text import show_size
 
 Size: TypeAlias = "int | Dim"
 Shape: TypeAlias = "tuple[Size, ...]"
@@ -114,7 +116,7 @@ class Dim:
         return mod(other, self)
 
     def __repr__(self) -> str:
-        return _show(self, depth=4)
+        return show_size(self)
 
 
 def symbol(name: str, low: int = 0, high: int = MAX_SIZE) -> Dim:
@@ -247,6 +249,15 @@ def ceildiv(a: Size, b: Size) -> Size:
     return floordiv(a + b - 1, b)
 
 
+@overload
+def round_up(size: int, multiple: int) -> int: ...
+@overload
+def round_up(size: Size, multiple: Size) -> Size: ...
+def round_up(size: Size, multiple: Size) -> Size:
+    """The least multiple of `multiple` that is not below `size`."""
+    return ceildiv(size, multiple) * multiple
+
+
 def mod(a: Size, b: Size) -> Size:
     rest = a - b * floordiv(a, b)
     return within(rest, 0, bounds(b)[1] - 1) if bounds(b)[0] > 0 else rest
@@ -365,52 +376,13 @@ def evaluate(size: Size, values: Mapping[Atom, int]) -> int:
     return result
 
 
-def atoms_in_order(sizes: Iterable[Size]) -> Iterator[Atom]:
-    """Every atom under `sizes`, once, each after the atoms in its own arguments."""
-    seen: set[Atom] = set()
-
-    def visit(size: Size) -> Iterator[Atom]:
-        for atom in (atom for atoms, _ in terms_of(size) for atom in atoms):
-            if atom not in seen:
-                seen.add(atom)
-                for argument in atom.args:
-                    yield from visit(argument)
-                yield atom
-
-    for size in sizes:
-        yield from visit(size)
-
-
 def evaluator(
     symbols: Sequence[Atom], sizes: Sequence[Size]
 ) -> Callable[[Sequence[int]], tuple[int, ...]]:
-    """A fast function from the values of `symbols` to those of `sizes`.
+    """Another name for `ir.evaluation.evaluator`."""
+    from fusewright.ir import evaluation
 
-    The generated source holds only integers and numbered variables, never a name from a model.
-    """
-    names = {atom: f"v{number}" for number, atom in enumerate(symbols)}
-
-    def source(size: Size) -> str:
-        products = ("*".join([str(c), *(names[atom] for atom in m)]) for m, c in terms_of(size))
-        return f"({'+'.join(products) or 0})"
-
-    lines = [f"[{','.join(names.values())}] = values"]
-    for atom in atoms_in_order(sizes):
-        if atom.kind != "symbol":
-            args = [source(argument) for argument in atom.args]
-            match atom.kind:
-                case "floordiv":
-                    text = f"{args[0]} // max({args[1]}, 1)"
-                case "broadcast":
-                    text = " ".join([*(f"{a} if {a} != 1 else" for a in args[:-1]), args[-1]])
-                case kind:
-                    text = f"{kind}({','.join(args)})"
-            names[atom] = f"v{len(names)}"
-            lines.append(f"{names[atom]} = {text}")
-    lines.append(f"return ({''.join(source(size) + ',' for size in sizes)})")
-    scope: dict[str, Callable[[Sequence[int]], tuple[int, ...]]] = {}
-    exec("def sizes(values):\n " + "\n ".join(lines), scope)
-    return scope["sizes"]
+    return evaluation.evaluator(symbols, sizes)
 
 
 def _digest(parts: object) -> int:
@@ -435,23 +407,3 @@ def _args_if(size: Size, kind: Kind) -> tuple[Size, ...]:
 def _product_bounds(a: Bounds, b: Bounds) -> Bounds:
     corners = [x * y for x in a for y in b]
     return min(corners), max(corners)
-
-
-def _show(size: Size, depth: int) -> str:
-    def factor(atom: Atom) -> str:
-        if atom.kind == "symbol":
-            return atom.name
-        if depth == 0:
-            return "..."
-        args = [_show(argument, depth - 1) for argument in atom.args]
-        if atom.kind != "floordiv":
-            return f"{atom.kind}({', '.join(args)})"
-        plain = [isinstance(a, int) or symbol_in(a) for a in atom.args]
-        top, bottom = (a if bare else f"({a})" for a, bare in zip(args, plain, strict=True))
-        return f"({top}//{bottom})"
-
-    text = ""
-    for atoms, count in reversed(terms_of(size)):
-        parts = [str(abs(count))] * (abs(count) != 1 or not atoms) + [factor(a) for a in atoms]
-        text += ("-" if count < 0 else "+") + "*".join(parts)
-    return text.removeprefix("+") or "0"

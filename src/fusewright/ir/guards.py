@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from fusewright.errors import ModelError
+from fusewright.errors import InputError, ModelError
 from fusewright.ir import dims
 from fusewright.ir.dims import Atom, Dim, Shape, Size
+from fusewright.ir.evaluation import evaluator
 
 Test = Literal["equal", "at_most", "broadcasts_to"]
 
@@ -54,6 +55,38 @@ class Guard:
     def substitute(self, values: Mapping[Atom, Size]) -> Guard:
         left, right = (dims.substitute(size, values) for size in (self.left, self.right))
         return replace(self, left=left, right=right)
+
+
+class GuardSet:
+    """Guards that are checked together, for many values of their `symbols`."""
+
+    def __init__(self, guards: Iterable[Guard]) -> None:
+        self.guards = list(guards)
+        sides = [size for guard in self.guards for size in (guard.left, guard.right)]
+        self.symbols = sorted(dims.symbols_of(sides))
+        self._sides = evaluator(self.symbols, sides)
+
+    def failures(self, values: Sequence[int]) -> Iterator[GuardError]:
+        """An error for each guard that does not hold where the symbols have `values`."""
+        numbers = self._sides(values)
+        for guard, left, right in zip(self.guards, numbers[::2], numbers[1::2], strict=True):
+            if not guard.holds(left, right):
+                yield GuardError(guard, left, right)
+
+    def check(self, values: Sequence[int]) -> None:
+        for error in self.failures(values):
+            raise error
+
+
+class GuardError(InputError):
+    """The sizes of the inputs do not fit together somewhere inside the model."""
+
+    def __init__(self, guard: Guard, left: int, right: int) -> None:
+        super().__init__(guard, left, right)
+        self.guard, self.left, self.right = guard, left, right
+
+    def __str__(self) -> str:
+        return self.guard.complaint(self.left, self.right) + "."
 
 
 class Checks:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from fusewright.errors import IndexRangeError, InputError
+from fusewright.errors import IndexRangeError
 from fusewright.ir import dims
 from fusewright.ir.builder import bind, call_reference, expansion
 from fusewright.ir.dims import Atom
 from fusewright.ir.graph import Graph, Node, Value, map_attrs
 from fusewright.ir.guards import Guard
+from fusewright.ir.guards import GuardError as GuardError
 
 Sizes: TypeAlias = dict[Atom, int]
 RunGraph: TypeAlias = Callable[[Graph, Sequence[Any], Mapping[Atom, int]], list[Any]]
@@ -57,17 +58,6 @@ def check_guards(guards: Iterable[Guard], sizes: Sizes) -> list[Guard]:
         else:
             waiting.append(guard)
     return waiting
-
-
-class GuardError(InputError):
-    """The sizes of the inputs do not fit together somewhere inside the model."""
-
-    def __init__(self, guard: Guard, left: int, right: int) -> None:
-        super().__init__(guard, left, right)
-        self.guard, self.left, self.right = guard, left, right
-
-    def __str__(self) -> str:
-        return self.guard.complaint(self.left, self.right) + "."
 
 
 def run_node(
