@@ -21,8 +21,9 @@ _NUMPY = NumpyMath()
 
 
 def same_dtype(c: Checks, *values: Value, **_: Any) -> DType:
-    found = list(dict.fromkeys(str(value.dtype) for value in values))
-    c.require(len(found) == 1, f"its inputs must have one dtype, not {' and '.join(found)}")
+    found = dict.fromkeys(value.dtype for value in values)
+    if len(found) != 1:  # Printing a dtype is slow.
+        c.require(False, f"its inputs must have one dtype, not {' and '.join(map(str, found))}")
     return values[0].dtype
 
 
