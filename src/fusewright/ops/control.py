@@ -13,6 +13,7 @@ from fusewright.ir.builder import Builder
 from fusewright.ir.dims import Atom, Shape
 from fusewright.ir.graph import Graph, Value
 from fusewright.ir.guards import Checks
+from fusewright.ir.limits import MAX_ROUNDS, LimitError
 from fusewright.ir.op import Array, Type, define
 from fusewright.ir.rebuild import splice
 
@@ -89,6 +90,8 @@ def _loop_type(c: Checks, *inputs: Value, body: Graph, states: int, shapes: Any)
 def _loop(limit: Array, going: Array, *others: Any, body: Body, states: int, shapes: Any) -> Any:
     carried, rows = list(others[:states]), list[list[Array]]()
     while len(rows) < limit and going:
+        if len(rows) == MAX_ROUNDS:
+            raise LimitError(f"A loop did not end within {MAX_ROUNDS:,} rounds")
         going, *results = body(np.array(len(rows), np.int64), going, *carried, *others[states:])
         carried = results[:states]
         rows.append(results[states:])

@@ -18,6 +18,7 @@ from fusewright.ir.builder import Builder
 from fusewright.ir.dims import Shape, Size
 from fusewright.ir.graph import Value
 from fusewright.ir.guards import Checks
+from fusewright.ir.limits import MAX_WINDOW
 from fusewright.ir.op import Array, Op, Type, define
 from fusewright.ops.elementwise import same_dtype
 from fusewright.ops.movement import inverse
@@ -85,6 +86,7 @@ def _check_window(c: Checks, x: Value, kernel_shape: Shape, **attrs: Any) -> Sha
         min(*dims.static(kernel_shape), *strides, *dilations) >= 1,
         "its sizes and steps must be positive",
     )
+    c.at_most(dims.prod(kernel_shape), MAX_WINDOW, "the number of positions in its window")
     axes = window_axes(x.shape[2:], dims.static(kernel_shape), **attrs)
     return tuple(c.size(axis.outputs, "the padded input against the window") for axis in axes)
 
