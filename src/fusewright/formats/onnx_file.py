@@ -20,16 +20,11 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from fusewright.errors import ModelError, UnsupportedError
+from fusewright.formats.lookalikes import HEAD, refuse_lookalike, refuse_stand_in
+from fusewright.ir.guards import Checks
+from fusewright.ir.limits import MAX_SPARSE_ELEMENTS, LimitError
 from fusewright.ir.op import Array, DType
 
-_LOOKALIKES = {
-    b"version https://git-lfs": "a Git LFS pointer. Fetch the real file with `git lfs pull`",
-    b"/annex/objects": "a git-annex pointer. Fetch the real file with `git annex get`",
-    b"<!doctype html": "an HTML page. Download the file itself, not the page that shows it",
-    b"<html": "an HTML page. Download the file itself, not the page that shows it",
-    b"pk\x03\x04": "a zip archive or a PyTorch checkpoint. Unpack it, or export it to ONNX",
-    b"\x1f\x8b": "compressed with gzip. Unpack it first",
-}
 _PATH_TO_WEIGHTS = (7, 5, 9)
 """The field numbers of ModelProto.graph, GraphProto.initializer and TensorProto.raw_data."""
 _LARGE = 1 << 12
@@ -61,24 +56,36 @@ class Stored:
     """The offset and length of each `raw_data` that was left in the file."""
 
     def array(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
-        if isinstance(tensor, onnx.SparseTensorProto):
-            return self._dense(tensor)
+        name = tensor.name if isinstance(tensor, onnx.TensorProto) else tensor.values.name
+        Checks(f"Tensor {name!r}").within_limits(tuple(tensor.dims))
         try:
             if min(tensor.dims, default=0) < 0:
                 raise ValueError("a dimension is negative")
-            dtype = dtype_of(tensor.data_type)
-            if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                return self._external(tensor, dtype)
-            if self.path and self.cut and tensor.HasField("segment"):
-                return _read(self.path, tensor, dtype, *self.cut[tensor.segment.begin])
-            return numpy_helper.to_array(tensor)
+            return (
+                self._plain(tensor) if isinstance(tensor, onnx.TensorProto) else self._dense(tensor)
+            )
         except (ValueError, TypeError, IndexError) as error:
             raise ModelError(
-                f"The data of tensor {tensor.name!r} does not fit its shape {list(tensor.dims)} "
+                f"The data of tensor {name!r} does not fit its shape {list(tensor.dims)} "
                 f"and type ({error}). The model is damaged: export or download it again."
             ) from error
+        except MemoryError:
+            raise ModelError(f"Tensor {name!r} does not fit in this machine's memory.") from None
+
+    def _plain(self, tensor: onnx.TensorProto) -> Array:
+        dtype = dtype_of(tensor.data_type)
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            return self._external(tensor, dtype)
+        if self.path and self.cut and tensor.HasField("segment"):
+            return _read(self.path, tensor, dtype, *self.cut[tensor.segment.begin])
+        return numpy_helper.to_array(tensor)
 
     def _dense(self, tensor: onnx.SparseTensorProto) -> Array:
+        if math.prod(tensor.dims) > MAX_SPARSE_ELEMENTS:
+            raise LimitError(
+                f"Sparse tensor {tensor.values.name!r} of shape {list(tensor.dims)} is too large. "
+                f"The limit is {MAX_SPARSE_ELEMENTS:,} elements"
+            )
         values, indices = self.array(tensor.values), self.array(tensor.indices)
         dense = np.zeros(tuple(tensor.dims), values.dtype)
         if indices.ndim == 2:
@@ -118,10 +125,11 @@ def _read(
     try:
         with open(path, "rb") as file:
             size = os.fstat(file.fileno()).st_size
+            refuse_stand_in(file.read(HEAD), repr(str(path)))
+            file.seek(0)
             if length is None:
                 length = min(needed, max(size - offset, 0)) if packed else needed
             if offset + length > size:
-                refuse_lookalike(file.read(64), repr(str(path)))
                 raise ModelError(
                     f"{str(path)!r} has {size} bytes, but tensor {tensor.name!r} ends at byte "
                     f"{offset + length}. The file is cut short: copy or download it again."
@@ -142,7 +150,7 @@ def read(path: Path, fetch: Callable[[PurePosixPath], Path] | None = None) -> St
         with open(path, "rb") as file:
             if not file.seekable():
                 return Stored(parse(file.read(), name), path, fetch)
-            refuse_lookalike(file.read(64), name)
+            refuse_lookalike(file.read(HEAD), name)
             try:
                 data = _without_weights(file, 0, file.seek(0, io.SEEK_END), _PATH_TO_WEIGHTS, cut)
             except DecodeError as error:
@@ -157,7 +165,7 @@ def read(path: Path, fetch: Callable[[PurePosixPath], Path] | None = None) -> St
 def parse(data: bytes, name: str) -> onnx.ModelProto:
     if not data:
         raise ModelError(f"{name} is empty. Export or download the model again.")
-    refuse_lookalike(data[:64], name)
+    refuse_lookalike(data, name)
     model = onnx.ModelProto()
     try:
         model.ParseFromString(data)
@@ -170,12 +178,6 @@ def _damaged(name: str) -> ModelError:
     return ModelError(
         f"{name} is not an ONNX model, or is cut short or damaged. Export or download it again."
     )
-
-
-def refuse_lookalike(head: bytes, name: str) -> None:
-    for start, what in _LOOKALIKES.items():
-        if head.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith(start):
-            raise ModelError(f"{name} is {what}.")
 
 
 def _without_weights(

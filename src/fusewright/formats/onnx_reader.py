@@ -29,6 +29,7 @@ from fusewright.formats.onnx_file import Stored, dtype_of
 from fusewright.formats.onnx_opaque import DEFERRED, FALLBACK, Pending, add_opaque, type_proto
 from fusewright.formats.onnx_support import OLDEST_OPSET, Route, is_recent, route
 from fusewright.ir.builder import KNOWN_LIMIT
+from fusewright.ir.collector import collections_spaced_for
 from fusewright.ir.graph import Graph, Value
 
 Scope = dict[str, Value]
@@ -40,15 +41,17 @@ def read_model(stored: Stored) -> Graph:
     model = stored.model
     if not model.graph.output:
         raise ModelError("The data holds no ONNX graph with outputs. Export the model again.")
-    functions = {(structure.domain_of(f), f.name, f.overload): f for f in model.functions}
+    functions = {structure.function_key(f): f for f in model.functions}
     reader = _Reader(stored, functions, structure.opsets_of(model))
     b = Context()
     try:
         reader.check_support(model.graph.node)
+        structure.check_calls(model.graph.node, functions)
         weights = {tensor.name for tensor in model.graph.initializer}
         weights.update(sparse.values.name for sparse in model.graph.sparse_initializer)
         declared = {info.name: info for info in model.graph.input if info.name not in weights}
-        outputs = reader.graph(b, model.graph, {n: _input(b, i) for n, i in declared.items()})
+        with collections_spaced_for(len(model.graph.node)):
+            outputs = reader.graph(b, model.graph, {n: _input(b, i) for n, i in declared.items()})
     except RecursionError:
         raise ModelError("The model's functions or graphs nest without end.") from None
     names = [info.name for info in model.graph.output]
@@ -87,7 +90,7 @@ def _find(scope: Scope, name: str, reader: str) -> Value:
 @dataclass(frozen=True)
 class _Reader:
     stored: Stored
-    functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+    functions: structure.Functions
     opsets: Mapping[str, int]
     owner: tuple[str, ...] = ()
     """The name of the node whose definition is being read, if any."""
@@ -106,8 +109,7 @@ class _Reader:
         unseen, pending = dict(self.functions), [(nodes, self.opsets)]
         for group, opsets in pending:
             for node in structure.all_nodes(group):
-                domain = structure.domain_of(node)
-                key = (domain, node.op_type, node.overload)
+                domain, key = structure.domain_of(node), structure.function_key(node)
                 if (function := unseen.pop(key, None)) is not None:
                     pending.append((function.node, {**opsets, **structure.opsets_of(function)}))
                 if key in self.functions:
@@ -178,7 +180,7 @@ class _Reader:
         domain = structure.domain_of(node)
         operands = [scope.get(name) for name in node.input]
         given = {attribute.name: attribute for attribute in node.attribute}
-        if (function := self.functions.get((domain, node.op_type, node.overload))) is not None:
+        if (function := self.functions.get(structure.function_key(node))) is not None:
             return self.call(b, function, node, scope, given)
         convert = CONVERTERS.get((domain, node.op_type))
         way = route(domain, node.op_type, b.version)

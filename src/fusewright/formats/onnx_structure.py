@@ -9,6 +9,11 @@ from typing import Any
 import onnx
 
 from fusewright.errors import ModelError
+from fusewright.ir.limits import MAX_FUNCTION_NODES, LimitError
+
+FunctionKey = tuple[str, str, str]
+"""A function's domain, name and overload."""
+Functions = Mapping[FunctionKey, onnx.FunctionProto]
 
 
 def domain_of(message: Any) -> str:
@@ -73,6 +78,30 @@ def in_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
     except graphlib.CycleError as error:
         cycle = " -> ".join(repr(name_of(nodes[number])) for number in error.args[1])
         raise ModelError(f"The model's nodes form a cycle: {cycle}. Export it again.") from None
+
+
+def function_key(message: onnx.NodeProto | onnx.FunctionProto) -> FunctionKey:
+    name = message.op_type if isinstance(message, onnx.NodeProto) else message.name
+    return domain_of(message), name, message.overload
+
+
+def check_calls(nodes: Sequence[onnx.NodeProto], functions: Functions) -> None:
+    """Refuse functions that call themselves, or whose calls multiply beyond the limit."""
+    sizes: dict[FunctionKey, int | None] = {}
+
+    def added_by(nodes: Iterable[onnx.NodeProto]) -> int:
+        return sum(size_of(key) for key in map(function_key, all_nodes(nodes)) if key in functions)
+
+    def size_of(key: FunctionKey) -> int:
+        if key not in sizes:
+            sizes[key], body = None, functions[key].node
+            sizes[key] = len(list(all_nodes(body))) + added_by(body)
+        if (size := sizes[key]) is None:
+            raise ModelError(f"Function {key[1]!r} calls itself: the calls nest without end.")
+        return size
+
+    if functions and added_by(nodes) > MAX_FUNCTION_NODES:
+        raise LimitError(f"The model's functions expand to over {MAX_FUNCTION_NODES:,} nodes")
 
 
 def instantiate(

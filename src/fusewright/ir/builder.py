@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fusewright.errors import FusewrightError, ModelError
+from fusewright.errors import FusewrightError, InputError, ModelError
 from fusewright.ir import dims
 from fusewright.ir.dims import Atom, Dim, Size
 from fusewright.ir.graph import Graph, Node, Value, describe, sizes_in
 from fusewright.ir.guards import Checks, Guard
+from fusewright.ir.limits import LimitError
 from fusewright.ir.op import Array, Op, Type, lookup
 
 Operand: TypeAlias = "Value | Array | float | Dim"
@@ -23,6 +26,9 @@ KNOWN_LIMIT = 256
 """The elements of tensors up to this size are tracked while the graph is built."""
 FOLD_LIMIT = 1 << 20
 """Folding may grow constants up to this many elements, or a few times their size."""
+FOLD_BUDGET, FOLD_CREDIT = 1 << 26, 64
+"""The elements that one builder may fold in all: the budget, and the credit for each element of
+the stored constants that it reads. A node that would pass that stays, and runs with the model."""
 
 
 class Builder:
@@ -39,10 +45,13 @@ class Builder:
         self.guards: dict[Guard, None] = {}
         self.names: tuple[str, ...] = ()
         """The user's names for the nodes that are added next."""
+        self._budget = FOLD_BUDGET
+        self._credited: weakref.WeakSet[Value] = weakref.WeakSet()
 
     def input(self, name: str, dtype: DTypeLike, shape: Iterable[Size | str] | None) -> Value:
         """Add a graph input. A string in `shape` names a dynamic axis; None is an unknown rank."""
         sizes = tuple(dims.symbol(s) if isinstance(s, str) else _plain(s) for s in shape or ())
+        Checks(f"Input {name!r}").within_limits(sizes)
         self.inputs.append(Value(name, np.dtype(dtype), sizes, ranked=shape is not None))
         return self.inputs[-1]
 
@@ -70,12 +79,15 @@ class Builder:
         if not op.accepts_unranked:
             checks.require(all(v.ranked for v in node.inputs), "an input's rank is unknown")
         types = _infer(node, checks)
+        for t in types:
+            checks.within_limits(t.shape)
         node.outputs = tuple(
-            Value("", t.dtype, t.shape, t.ranked, None, t.known, node) for t in types
+            [Value("", t.dtype, t.shape, t.ranked, None, t.known, node) for t in types]
         )
         node.defines = tuple(checks.defines)
         self.keep(checks)
         if self.fold and (constants := self._folded(node)):
+            node.outputs = ()  # Without the cycle, its inputs are freed at once.
             return constants
         _track_elements(node)
         self.nodes.append(node)
@@ -91,7 +103,8 @@ class Builder:
         return Checks(describe(Op(op) if isinstance(op, str) else op, self.names))
 
     def keep(self, checks: Checks) -> None:
-        self.guards.update(dict.fromkeys(checks.guards))
+        for guard in checks.guards:
+            self.guards.setdefault(guard)
 
     def finish(self, outputs: Mapping[str, Value] | Sequence[Value] | Value) -> Graph:
         """The graph that computes `outputs`, without the nodes that they do not need."""
@@ -103,6 +116,8 @@ class Builder:
         return empty.with_nodes(self.nodes, dict(outputs))
 
     def _lift(self, operands: Sequence[Operand]) -> tuple[Value, ...]:
+        if all(isinstance(operand, Value) for operand in operands):
+            return cast(tuple[Value, ...], tuple(operands))
         dtype = next((x.dtype for x in reversed(operands) if isinstance(x, Value)), None)
 
         def lift(operand: Operand) -> Value:
@@ -118,18 +133,35 @@ class Builder:
     def _folded(self, node: Node) -> tuple[Value, ...] | None:
         if node.op.folding != "always" or any(value.data is None for value in node.inputs):
             return None
-        limit = max(FOLD_LIMIT, 16 * sum(math.prod(dims.static(v.shape)) for v in node.inputs))
-        sizes = [value.size for value in node.outputs]
         if any(not value.ranked for value in node.outputs) or node.symbols:
             return None
-        if any(isinstance(size, int) and size > limit for size in sizes):
+        if not self._affords(node):
             return None
         if node.op.reference is None:
-            scratch = Builder(fold=True)
-            results = expand(scratch, node, node.inputs)
+            results = expand(Builder(fold=True), node, node.inputs)
             return results if all(value.data is not None for value in results) else None
-        arrays = _evaluate(node, [value.data for value in node.inputs])
-        return tuple(map(self.constant, arrays)) if arrays else None
+        results = tuple(map(self.constant, _evaluate(node, [v.data for v in node.inputs]) or ()))
+        for value in results:
+            value.origin = max(map(_origin, node.inputs), default=0)
+            self._credited.add(value)
+        return results
+
+    def _affords(self, node: Node) -> bool:
+        for value in node.inputs:
+            if value not in self._credited:
+                self._credited.add(value)
+                self._budget += FOLD_CREDIT * _origin(value)
+        limit = max(FOLD_LIMIT, 16 * sum(math.prod(dims.static(v.shape)) for v in node.inputs))
+        sizes = [size for value in node.outputs if isinstance(size := value.size, int)]
+        cost = sum(size for size in sizes if size > KNOWN_LIMIT)
+        if max(sizes, default=0) > limit or cost > self._budget:
+            return False
+        self._budget -= cost
+        return True
+
+
+def _origin(constant: Value) -> int:
+    return math.prod(dims.static(constant.shape)) if constant.origin is None else constant.origin
 
 
 def expand(b: Builder, node: Node, inputs: Sequence[Value]) -> tuple[Value, ...]:
@@ -150,15 +182,20 @@ def expansion(node: Node) -> Graph:
 def call_reference(node: Node, arrays: Sequence[Any], attrs: Mapping[str, Any]) -> list[Any]:
     """Run the op's NumPy reference, and give its results the node's dtypes."""
     assert node.op.reference, f"{node.op} has no reference"
-    with np.errstate(all="ignore"):
-        results = node.op.reference(*arrays, **attrs)
-        results = results if isinstance(results, tuple) else (results,)
-        return [
-            result
-            if value.dtype == object and not value.ranked
-            else np.asarray(result, value.dtype)
-            for value, result in zip(node.outputs, results, strict=True)
-        ]
+    try:
+        with np.errstate(all="ignore"):
+            results = node.op.reference(*arrays, **attrs)
+            results = results if isinstance(results, tuple) else (results,)
+            return [
+                result
+                if value.dtype == object and not value.ranked
+                else np.asarray(result, value.dtype)
+                for value, result in zip(node.outputs, results, strict=True)
+            ]
+    except MemoryError as error:
+        raise InputError(
+            f"{node.label} needs more memory than there is ({error}). Use smaller inputs."
+        ) from None
 
 
 def bind(node: Node, results: Sequence[Any], values: dict[Atom, Any]) -> None:
@@ -175,6 +212,8 @@ def bind(node: Node, results: Sequence[Any], values: dict[Atom, Any]) -> None:
 
 def _plain(attr: Any) -> Any:
     """Attributes hold tuples and Python numbers, so that equal ones compare and hash as equal."""
+    if type(attr) in (int, str, Dim):
+        return attr
     integers = isinstance(attr, np.ndarray) and attr.ndim == 1 and attr.dtype.kind in "iu"
     if integers or isinstance(attr, list | tuple | range):
         return tuple(map(_plain, attr))
@@ -220,8 +259,9 @@ def _track_elements(node: Node) -> None:
         for value, array in zip(node.outputs, results or (), strict=False):
             value.known = array
     elif node.op.symbolic and all(v.dtype.kind in "iub" for v in (*node.inputs, node.output)):
-        result = node.op.symbolic(*(array.astype(object) for array in known), **node.attrs)
-        if result is not None:
-            array = np.asarray(result, object)
-            fixed = dims.is_static(array.flat)
-            node.output.known = array.astype(node.output.dtype) if fixed else array
+        with contextlib.suppress(LimitError, OverflowError):  # Then only running will tell.
+            result = node.op.symbolic(*(array.astype(object) for array in known), **node.attrs)
+            if result is not None:
+                array = np.asarray(result, object)
+                fixed = dims.is_static(array.flat)
+                node.output.known = array.astype(node.output.dtype) if fixed else array

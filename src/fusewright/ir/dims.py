@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import Literal, TypeAlias, overload
 
+from fusewright.ir.limits import MAX_DEGREE, MAX_DEPTH, MAX_TERMS, LimitError
 from fusewright.ir.text import show_size
 
 Size: TypeAlias = "int | Dim"
@@ -41,6 +42,11 @@ class Atom:
 
     def __hash__(self) -> int:
         return self.key
+
+    @cached_property
+    def depth(self) -> int:
+        inner = (atom for size in self.args for atoms, _ in terms_of(size) for atom in atoms)
+        return max((atom.depth + 1 for atom in inner), default=0)
 
     @cached_property
     def symbols(self) -> frozenset[Atom]:
@@ -89,7 +95,13 @@ class Dim:
         return from_terms([*self.terms, *terms_of(other)])
 
     def __mul__(self, other: Size) -> Size:
-        pairs = itertools.product(self.terms, terms_of(other))
+        if not isinstance(other, Dim):
+            factor = operator.index(other)
+            return Dim(tuple([(atoms, c * factor) for atoms, c in self.terms])) if factor else 0
+        degree = sum(max(len(atoms) for atoms, _ in size.terms) for size in (self, other))
+        if degree > MAX_DEGREE or len(self.terms) * len(other.terms) > MAX_TERMS:
+            raise LimitError("A size is a product of too many dynamic sizes")
+        pairs = itertools.product(self.terms, other.terms)
         return from_terms((tuple(sorted(a + b)), p * q) for (a, p), (b, q) in pairs)
 
     __radd__, __rmul__ = __add__, __mul__
@@ -139,7 +151,7 @@ def symbol_in(size: object) -> Atom | None:
 
 
 def symbols_of(sizes: Iterable[object]) -> frozenset[Atom]:
-    return frozenset().union(*(size.symbols for size in sizes if isinstance(size, Dim)))
+    return frozenset().union(*[size.symbols for size in sizes if isinstance(size, Dim)])
 
 
 def terms_of(size: Size) -> tuple[tuple[Monomial, int], ...]:
@@ -391,7 +403,10 @@ def _digest(parts: object) -> int:
 
 def _atom(kind: Kind, args: tuple[Size, ...], limits: Bounds) -> Dim:
     keys = [[size.key] if isinstance(size, Dim) else int(size) for size in args]
-    return Atom(_digest((kind, keys)), kind, args, limits).dim
+    atom = Atom(_digest((kind, keys)), kind, args, limits)
+    if atom.depth > MAX_DEPTH:
+        raise LimitError(f"A dynamic size is rounded or clamped over {MAX_DEPTH} times in a row")
+    return atom.dim
 
 
 def _unordered(kind: Kind, args: Iterable[Size], limits: Bounds) -> Dim:

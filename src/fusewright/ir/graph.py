@@ -29,6 +29,8 @@ class Value:
     known: Array | None = None
     """The elements, where they follow from constants and shapes. Object dtype if symbolic."""
     node: Node | None = None
+    origin: int | None = None
+    """For a folded constant: the number of elements of the largest stored one behind it."""
 
     @property
     def rank(self) -> int:
@@ -79,8 +81,10 @@ class Node:
 
     def with_inputs(self, inputs: Iterable[Value]) -> Node:
         """A copy that reads other values of the same types."""
-        copy = replace(self, inputs=tuple(inputs))
-        copy.outputs = tuple(replace(value, node=copy) for value in self.outputs)
+        copy = Node(self.op, tuple(inputs), self.attrs, self.names, (), self.defines)
+        copy.outputs = tuple(
+            [Value(v.name, v.dtype, v.shape, v.ranked, v.data, v.known, copy) for v in self.outputs]
+        )
         return copy
 
     def __repr__(self) -> str:
@@ -132,7 +136,7 @@ class Graph:
         nodes = list(nodes)
         needed = _schedule(nodes, outputs.values())
         lost = {atom for node in set(nodes).difference(needed) for atom in node.defines}
-        guards = tuple(guard for guard in self.guards if lost.isdisjoint(guard.symbols))
+        guards = tuple(g for g in self.guards if not lost or lost.isdisjoint(g.symbols))
         return replace(self, nodes=needed, outputs=outputs, guards=guards)
 
     def with_guards(self, guards: Iterable[Guard]) -> Graph:
@@ -187,26 +191,28 @@ def _schedule(nodes: Sequence[Node], results: Iterable[Value]) -> tuple[Node, ..
 
     def needs(node: Node) -> list[Node]:
         producers = [value.node for value in node.inputs if value.node]
-        symbols = sorted(node.symbols) if definers else []
-        return producers + [definers[atom] for atom in symbols if atom in definers]
+        if definers:
+            producers += [definers[atom] for atom in sorted(node.symbols) if atom in definers]
+        return producers
 
-    def post_order(roots: Iterable[Node]) -> list[Node]:
-        order: list[Node] = []
-        seen: set[Node] = set()
-        stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
+    live: dict[Node, list[Node]] = {}
+    pending = [value.node for value in results if value.node]
+    while pending:
+        if (node := pending.pop()) not in live:
+            live[node] = needs(node)
+            pending += live[node]
+
+    placed: dict[Node, None] = {}
+    for root in filter(live.__contains__, nodes):
+        stack = [(root, iter(live[root]))]
         while stack:
-            node, pending = stack[-1]
-            following = next((other for other in pending if other not in seen), None)
-            if following:
-                seen.add(following)
-                stack.append((following, iter(needs(following))))
+            for source in stack[-1][1]:
+                if source not in placed:
+                    stack.append((source, iter(live[source])))
+                    break
             else:
-                stack.pop()
-                order += [node] if node else []
-        return order
-
-    live = set(post_order(value.node for value in results if value.node))
-    return tuple(post_order(node for node in nodes if node in live))
+                placed[stack.pop()[0]] = None
+    return tuple(placed)
 
 
 def _listing(graph: Graph) -> Iterator[str]:

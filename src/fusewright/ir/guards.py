@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -11,6 +12,8 @@ from fusewright.errors import InputError, ModelError
 from fusewright.ir import dims
 from fusewright.ir.dims import Atom, Dim, Shape, Size
 from fusewright.ir.evaluation import evaluator
+from fusewright.ir.limits import MAX_ELEMENTS, MAX_RANK, LimitError
+from fusewright.ir.text import show_shape
 
 Test = Literal["equal", "at_most", "broadcasts_to"]
 
@@ -110,7 +113,8 @@ class Checks:
 
     def equal(self, got: Size, expected: Size, what: str) -> Size:
         """Demand equality, and return the more definite of the two."""
-        self.add(Guard("equal", got, expected, what, self.where))
+        if got != expected:
+            self.add(Guard("equal", got, expected, what, self.where))
         return expected if isinstance(got, Dim) and not isinstance(expected, Dim) else got
 
     def at_most(self, got: Size, limit: Size, what: str) -> None:
@@ -118,8 +122,23 @@ class Checks:
 
     def size(self, got: Size, what: str) -> Size:
         """Demand that `got` is not negative."""
+        if dims.bounds(got)[0] >= 0:
+            return got
         self.at_most(-got, 0, f"the shortfall of {what}")
         return dims.within(got, 0)
+
+    def within_limits(self, shape: Shape) -> None:
+        """Refuse a tensor that is too large for every input. An empty axis counts as 1."""
+        if len(shape) > MAX_RANK:
+            raise LimitError(f"{self.where}: a tensor has {len(shape)} axes, not up to {MAX_RANK}")
+        if (
+            math.prod([int(size) or 1 for size in shape if not isinstance(size, Dim)])
+            > MAX_ELEMENTS
+        ):
+            raise LimitError(
+                f"{self.where}: a tensor of shape {show_shape(shape)} is too large. "
+                f"The limit is {MAX_ELEMENTS:,} elements"
+            )
 
     def axis(self, axis: int, rank: int) -> int:
         """`axis` counted from the front."""
@@ -127,13 +146,16 @@ class Checks:
         return axis % rank
 
     def broadcast(self, *shapes: Shape) -> Shape:
+        if len(distinct := [shape for shape in shapes if shape]) == 1:
+            return tuple(distinct[0])
         result: list[Size] = []
         for sizes in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
             length: Size = 1
             for size in sizes:
                 length = dims.broadcast(length, size)
             for size in sizes:
-                self.add(Guard("broadcasts_to", size, length, "a broadcast axis", self.where))
+                if size is not length and size != 1:
+                    self.add(Guard("broadcasts_to", size, length, "a broadcast axis", self.where))
             result.append(length)
         return tuple(result[::-1])
 

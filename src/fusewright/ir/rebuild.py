@@ -47,7 +47,7 @@ def splice(
             )
         b.names = node.names or outer_names
         operands = tuple(values.get(value, value) for value in node.inputs)
-        results = visit(b, replace(node, inputs=operands, attrs=attrs))
+        results = visit(b, Node(node.op, operands, attrs, node.names, node.outputs, node.defines))
         if node.defines:
             bind(node, results, sizes)
         for old, new in zip(node.outputs, results, strict=True):
@@ -57,7 +57,8 @@ def splice(
     checks = Checks("")
     for guard in graph.guards:
         checks.add(guard.substitute(sizes))
-    b.guards = dict.fromkeys(checks.guards) | b.guards  # The older ones name the user's nodes.
+    if checks.guards:  # The older ones come first: they name the user's nodes.
+        b.guards = dict.fromkeys(checks.guards) | b.guards
     return [values.get(value, value) for value in graph.outputs.values()]
 
 

@@ -71,7 +71,9 @@ def _common_subexpressions(graph: Graph, context: Context) -> Graph:
     current: dict[Value, Value] = {}
     nodes = []
     for original in graph.nodes:
-        node = original.with_inputs(current.get(value, value) for value in original.inputs)
+        node = original
+        if not current.keys().isdisjoint(node.inputs):
+            node = node.with_inputs(current.get(value, value) for value in node.inputs)
         attrs = frozenset((name, _identity(attr)) for name, attr in node.attrs.items())
         key = (node.op, _identity(node.inputs), attrs, len(node.outputs))
         kept = node if node.defines or is_random(node) else first.setdefault(key, node)
@@ -79,7 +81,10 @@ def _common_subexpressions(graph: Graph, context: Context) -> Graph:
             nodes.append(node)
         else:
             context.fired["common_subexpressions.merge"] += 1
-        current.update(zip(original.outputs, kept.outputs, strict=True))
+        if kept is not original:
+            current.update(zip(original.outputs, kept.outputs, strict=True))
+    if not current:
+        return graph
     return graph.with_nodes(nodes, {name: current.get(v, v) for name, v in graph.outputs.items()})
 
 

@@ -115,13 +115,13 @@ def matches(pattern: Pattern, value: Value, found: Match) -> Iterator[Match]:
             yield from matches(source, value, found)
             if (node := value.node) and most:
                 for operand in dict.fromkeys(x for x in node.inputs if follows(node, x)):
-                    longer = replace(found, consumed=(*found.consumed, node))
+                    longer = Match(found.captures, (*found.consumed, node))
                     yield from matches(replace(pattern, most=most - 1), operand, longer)
         case Moved(source, result):
             for named in matches(result, value, found):
                 nodes, sources = _movement_above(value)
                 if len(sources) == 1:
-                    longer = replace(named, consumed=(*named.consumed, *nodes))
+                    longer = Match(named.captures, (*named.consumed, *nodes))
                     yield from matches(source, sources[0], longer)
         case _:
             tolerance = 1e-3 if value.dtype.itemsize == 2 else 2e-7
@@ -141,7 +141,7 @@ def root_accepts(pattern: Pattern, root: Op) -> bool:
 def _movement_above(value: Value, most: int = 32) -> tuple[list[Node], list[Value]]:
     """The movement nodes that lead to `value`, and the tensors that they draw their data from."""
     nodes: list[Node] = []
-    sources, reached = [], [value]
+    sources, reached, seen = [], [value], {value}
     for current in reached:
         node = current.node
         fixed = node and (
@@ -150,7 +150,8 @@ def _movement_above(value: Value, most: int = 32) -> tuple[list[Node], list[Valu
         if node and node.op.index and node.inputs and fixed and len(nodes) < most:
             nodes.append(node)
             data = node.inputs if node.op.name == "Concat" else node.inputs[:1]
-            reached += [x for x in dict.fromkeys(data) if x not in reached]
+            reached += [x for x in dict.fromkeys(data) if x not in seen]
+            seen.update(data)
         else:
             sources.append(current)
     return nodes, sources
@@ -160,7 +161,7 @@ def _capture(name: str, value: Value, found: Match) -> Iterator[Match]:
     if not name or found.captures.get(name) is value:
         yield found
     elif name not in found.captures:
-        yield replace(found, captures={**found.captures, name: value})
+        yield Match({**found.captures, name: value}, found.consumed)
 
 
 def _match_call(pattern: Call, value: Value, found: Match) -> Iterator[Match]:
@@ -177,7 +178,7 @@ def _match_call(pattern: Call, value: Value, found: Match) -> Iterator[Match]:
                 free_order = node.op.commutative and operands
                 orders = dict.fromkeys(itertools.permutations(inputs)) if free_order else [inputs]
                 for order in orders:
-                    yield from _match_all(operands, order, replace(named, consumed=consumed))
+                    yield from _match_all(operands, order, Match(named.captures, consumed))
 
 
 def _match_all(

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from fusewright.errors import InputError
 from fusewright.ir import dims
+from fusewright.ir.collector import collections_spaced_for
 from fusewright.ir.dims import Atom, Size
 from fusewright.ir.graph import Graph, Node
 from fusewright.ir.op import OPS
@@ -110,6 +111,7 @@ def select(
 
 def run_passes(graph: Graph, passes: Iterable[Pass], context: Context) -> Graph:
     for step in passes:
-        graph = step.run(graph, context)
+        with collections_spaced_for(len(graph.nodes)):
+            graph = step.run(graph, context)
         context.observe(step.name, graph)
     return graph

@@ -11,6 +11,7 @@ from fusewright.ir.dims import Size
 from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.rebuild import copy_node, rebuild
 from fusewright.passes.pipeline import Context, Pass
+from fusewright.passes.rewrite import MAX_NAMES
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ def _projection(graph: Graph, node: Node) -> _Projection | None:
 
 def _merged(b: Builder, x: Value, family: Sequence[_Projection]) -> dict[Value, Value]:
     """What stands for the result of each layer."""
-    b.names = tuple(dict.fromkeys(name for p in family for name in p.product.names + p.last.names))
+    names = dict.fromkeys(name for p in family for name in p.product.names + p.last.names)
+    b.names = tuple(names)[:MAX_NAMES]
     widths = [p.product.output.shape[-1] for p in family]
     y = b.MatMul(x, b.Concat(*(p.product.inputs[1] for p in family), axis=1))
     if any(p.bias for p in family):

@@ -76,6 +76,8 @@ def rewrite_pass(name: str, rules: Sequence[Rule], *, written_for: str) -> Pass:
 
     def run(graph: Graph, context: Context) -> Graph:
         for _ in range(MAX_DEPTH):
+            if not any(map(rules_for, {node.op for node in graph.nodes})):
+                return graph
             sweep = _Sweep(name, rules_for, graph, context)
             result = sweep.run()
             if result is graph:
@@ -122,7 +124,7 @@ class _Sweep:
     def place(self, node: Node, depth: int) -> None:
         if depth > MAX_DEPTH:
             raise _endless(self.name)
-        if any(value in self.successor for value in node.inputs):
+        if not self.successor.keys().isdisjoint(node.inputs):
             original, node = node, node.with_inputs(map(self.current, node.inputs))
             for old, new in zip(original.outputs, node.outputs, strict=True):
                 self.hand_over(old, new)

@@ -6,18 +6,21 @@ keyword defaults are ONNX's. It returns the node's outputs, built from core ops.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import onnx
 
 from fusewright.ir import dims
-from fusewright.ir.builder import Builder
-from fusewright.ir.dims import Size
+from fusewright.ir.builder import KNOWN_LIMIT, Builder, Operand
+from fusewright.ir.dims import Dim, Shape, Size
 from fusewright.ir.graph import Value
 from fusewright.ir.guards import Checks
-from fusewright.ir.op import Array
+from fusewright.ir.limits import MAX_CONVERSIONS, MAX_ELEMENTS, MAX_NESTING, LimitError
+from fusewright.ir.op import Array, Op
 
 MICROSOFT = "com.microsoft"
 OBJECT = np.dtype(object)
@@ -79,6 +82,24 @@ class Context(Builder):
         self.wanted: list[bool] = []
         """For each output of the node, whether the model names it."""
         self._bound: dict[Value, Array] = {}
+        self._depth: int = outer._depth + 1 if outer else 0
+        self._conversions: Iterator[int] = (
+            outer._conversions if outer and outer._depth else itertools.count()
+        )
+        if self._depth > MAX_NESTING or next(self._conversions) > MAX_CONVERSIONS:
+            raise LimitError(f"{self.check.where}: its bodies are nested too deeply")
+
+    def ops(self, op: Op | str, /, *inputs: Operand, **attrs: Any) -> tuple[Value, ...]:
+        """A result that can be larger than the inputs gets a guard on its size."""
+        results = super().ops(op, *inputs, **attrs)
+        shapes = [x.shape for x in inputs if isinstance(x, Value)]
+        for shape in (value.shape for value in results if value.shape not in shapes):
+            size = _elements(shape)
+            if isinstance(size, Dim) and size not in map(_elements, shapes):
+                checks = self.check
+                checks.at_most(size, MAX_ELEMENTS, "the number of elements in its result")
+                self.keep(checks)
+        return results
 
     @property
     def check(self) -> Checks:
@@ -130,6 +151,9 @@ class Context(Builder):
         if not isinstance(source, Value):
             return list(source)
         known, node = source.known, source.node
+        if known is None:
+            short = dims.bounds(source.size)[0] <= KNOWN_LIMIT
+            self.require(short, f"{source!r} is too long for a list of sizes")
         if known is None and node and node.op.name == "Concat" and source.rank == 1:
             return [size for part in node.inputs for size in self.integers(part)]
         if known is None:
@@ -158,6 +182,9 @@ class Context(Builder):
     def length(self, source: Value) -> Size:
         self.require(source.size == 1, f"{source!r} must hold one number")
         return self.lengths(source)[0]
+
+
+_elements: Callable[[Shape], Size] = functools.lru_cache(1024)(dims.prod)
 
 
 def is_data(size: Size) -> bool:

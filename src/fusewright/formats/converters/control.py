@@ -10,6 +10,7 @@ from fusewright.formats.converters.context import Context, NeedsData, Subgraph, 
 from fusewright.ir import dims
 from fusewright.ir.dims import Shape
 from fusewright.ir.graph import Graph, Value
+from fusewright.ir.limits import MAX_ROUNDS, LimitError
 from fusewright.ir.op import Type
 from fusewright.ops import compose
 from fusewright.ops.control import inner_symbols
@@ -83,6 +84,17 @@ def _covering(assumed: Type, found: Value, free: set[dims.Size]) -> Type:
     return Type(assumed.dtype, shape)
 
 
+def _number(value: Value) -> int:
+    """The one element of `value`, or 0 if that is not known."""
+    known = value.known
+    return 0 if known is None or known.dtype == object or known.size != 1 else int(known.item())
+
+
+def _never_stops_early(condition: Value, body: Graph) -> bool:
+    going = next(iter(body.outputs.values()))
+    return bool(_number(condition) and (going is body.inputs[1] or _number(going)))
+
+
 @converts("Loop", unranked=True)
 def _loop(
     b: Context,
@@ -115,6 +127,8 @@ def _loop(
             break
         types = covering
     inputs = [*heads, *states, *_passed(body.captures)]
+    if _never_stops_early(heads[1], graph) and _number(heads[0]) > MAX_ROUNDS:
+        raise LimitError(f"{b.check.where} does not end within {MAX_ROUNDS:,} rounds")
     shapes = _empty_shapes(graph, inputs, 1 + len(states))
     return _like(b, b.ops("Loop", *inputs, body=graph, states=len(states), shapes=shapes), found)
 

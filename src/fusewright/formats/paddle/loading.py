@@ -11,7 +11,7 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from fusewright.errors import InputError, ModelError, UnsupportedError
-from fusewright.formats.onnx_file import refuse_lookalike
+from fusewright.formats.lookalikes import refuse_lookalike
 from fusewright.formats.paddle import files, legacy, parameters, pir
 from fusewright.formats.paddle.converters.registry import CONVERTERS
 from fusewright.formats.paddle.program import Program
@@ -37,7 +37,7 @@ def read_files(source: Path | bytes, params: object) -> tuple[Program, Mapping[s
 def _program(source: Path | bytes) -> Program:
     data = source.read_bytes() if isinstance(source, Path) else source
     what = repr(str(source)) if isinstance(source, Path) else "The model's data"
-    refuse_lookalike(data[:64], what)
+    refuse_lookalike(data, what)
     try:
         program = pir.parse(data) if files.is_json(data) else legacy.parse(data)
         if not program.outputs:

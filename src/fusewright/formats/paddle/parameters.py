@@ -12,7 +12,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from fusewright.errors import ModelError
-from fusewright.formats.onnx_file import refuse_lookalike
+from fusewright.formats.lookalikes import HEAD, refuse_lookalike
 from fusewright.formats.paddle.messages import message
 from fusewright.formats.paddle.program import Declared, Program, dtype_of
 from fusewright.ir.op import Array
@@ -20,20 +20,13 @@ from fusewright.ir.text import show_shape
 
 _MAX_DESCRIPTOR = 1 << 10
 _MAX_LOD_LEVELS = 16
-_PICKLES = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 
 def read(file: BinaryIO, program: Program, names: Sequence[str], what: str) -> dict[str, Array]:
     """The parameters `names`, which must be all that `file` holds. `what` names it in errors."""
     size = file.seek(0, io.SEEK_END)
     file.seek(0)
-    head = file.read(64)
-    refuse_lookalike(head, what)
-    if head.startswith(_PICKLES):
-        raise ModelError(
-            f"{what} is a Python pickle, such as a .pdparams checkpoint, and is not read. "
-            "Export the model with paddle.jit.save, which writes a .pdiparams file."
-        )
+    refuse_lookalike(file.read(HEAD), what)
     file.seek(0)
     packed = _dequantized(program)
     arrays: dict[str, Array] = {}

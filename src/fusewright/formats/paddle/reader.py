@@ -13,6 +13,7 @@ from fusewright.formats.paddle.converters.registry import convert, many
 from fusewright.formats.paddle.loading import MALFORMED
 from fusewright.formats.paddle.program import Block, Operation, Program, Read, dtype_of
 from fusewright.ir import dims
+from fusewright.ir.collector import collections_spaced_for
 from fusewright.ir.graph import Graph, Value
 from fusewright.ir.op import Array
 from fusewright.ir.text import printable
@@ -53,7 +54,8 @@ def build(
         hints |= {f"{name}_dim{i}": n for i, n in sizes if n >= 0 and (name, i) in loose}
         scope[name] = b.input(name, dtype_of(declared.dtype), shape)
     used = frozenset(program.body.reads()).union(program.outputs.values())
-    _Reader(program, used).run(b, program.body, scope)
+    with collections_spaced_for(len(program.body.operations)):
+        _Reader(program, used).run(b, program.body, scope)
     outputs = {name: _find(scope, n, f"Output {name!r}") for name, n in program.outputs.items()}
     if not all(isinstance(value, Value) for value in outputs.values()):
         raise UnsupportedError("An output is a list of tensors. Export its elements one by one.")
