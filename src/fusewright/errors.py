@@ -27,3 +27,15 @@ class IndexRangeError(InputError):
     def __str__(self) -> str:
         expected = f"indices from {-self.size} to {self.size - 1}" if self.size else "no indices"
         return f"{self.where or 'Index out of range'}: expected {expected}, got {self.index}."
+
+
+MALFORMED = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError, RuntimeError)
+"""What code that trusts a model raises on one that no exporter can have written."""
+
+
+def misfit(node: str, error: Exception) -> ModelError:
+    """What to raise for one of those."""
+    return ModelError(
+        f"{node}: its inputs, outputs or attributes do not fit the op ({type(error).__name__}: "
+        f"{error}). The model is damaged or invalid: export it again."
+    )

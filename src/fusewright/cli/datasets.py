@@ -5,39 +5,43 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from fusewright.cli.inputs import converted
+from fusewright.engine.admission import converted
 from fusewright.errors import InputError
 from fusewright.formats import images
+from fusewright.formats.images import is_image as is_image
 from fusewright.formats.tensors import Tensors, read_tensors
 from fusewright.ir.graph import Graph, Value
 from fusewright.ir.op import Array
 
-TENSOR_SUFFIXES = (".npy", ".npz")
+TENSOR_SUFFIXES = (".npy", ".npz", ".pb")
 ENOUGH_SAMPLES = 256
 BATCH_BYTES = 1 << 20
 """Rows beyond `ENOUGH_SAMPLES` of one file are taken in batches of up to this size."""
 
 
 def list_files(paths: Iterable[Path]) -> list[Path]:
-    """A folder stands for its images or, if it has none, for its tensor files."""
+    """A folder stands for its images or its tensor files."""
     files = []
     for path in paths:
         if not path.exists():
             raise InputError(f"There is no file or folder {str(path)!r}.")
         if not path.is_dir():
             files.append(path)
-        elif found := images.find_files(path) or images.find_files(path, TENSOR_SUFFIXES):
+        elif found := _data_in(path):
             files += found
         else:
             raise InputError(
-                f"The calibration data is empty: {str(path)!r} holds no images and no .npy or "
-                ".npz files."
+                f"The calibration data is empty: {str(path)!r} holds no images and no .npy, "
+                ".npz, .pb or .json files."
             )
     return files
 
 
-def is_image(path: Path) -> bool:
-    return path.suffix.lower() in images.SUFFIXES
+def _data_in(folder: Path) -> list[Path]:
+    """The files of the kind that most are of. JSON may be labels, so it counts only by itself."""
+    kinds = (images.SUFFIXES, TENSOR_SUFFIXES)
+    commonest = max((images.find_files(folder, kind) for kind in kinds), key=len)
+    return commonest or images.find_files(folder, [".json"])
 
 
 def required_inputs(graph: Graph) -> list[Value]:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
+from fusewright.engine.admission import converted
 from fusewright.engine.samples import sample_inputs
-from fusewright.engine.shapes import Shapes
+from fusewright.engine.shapes import Range, Shapes
 from fusewright.errors import InputError
+from fusewright.formats.images import ImageReader, is_image
 from fusewright.formats.tensors import Tensors, parse_json, read_tensors
 from fusewright.ir.graph import Graph, Value
 from fusewright.ir.op import Array
@@ -21,7 +23,7 @@ def gather_inputs(
     graph: Graph, texts: Iterable[str] | None, shapes: Shapes, seed: int = 0
 ) -> tuple[Tensors, list[str]]:
     """Data for every input of `graph`, and the names of those for which it was made up."""
-    given = read_inputs(graph, texts)
+    given = read_inputs(graph, texts, shapes)
     missing = [value.name for value in graph.inputs if value.name not in given]
     known = {**shapes, **{name: array.shape for name, array in given.items()}}
     made = sample_inputs(graph, known, seed) if missing else {}
@@ -36,52 +38,64 @@ def describe_made_up(inputs: Mapping[str, Array], made_up: Iterable[str]) -> str
     return f"Random data for {listed}.\nChoose your own with --shape or --input."
 
 
-def read_inputs(graph: Graph, texts: Iterable[str] | None) -> Tensors:
+def read_inputs(graph: Graph, texts: Iterable[str] | None, shapes: Shapes | None = None) -> Tensors:
     """The data that the `--input` options name. Unnamed tensors fill the other inputs in order."""
     values = {value.name: value for value in graph.inputs}
-    named: Tensors = {}
-    unnamed: list[Array] = []
+    named: dict[str, Array | Path] = {}
+    unnamed: list[Array | Path] = []
     for text in texts or ():
-        name, tensors = _read(text, values)
-        if name and name not in tensors and len(tensors) != 1:
-            raise InputError(f"--input {text!r} holds {list(tensors)}, and none is named {name!r}.")
+        name, source = _split(text, values)
+        held = _read(source)
+        if name and name not in held and len(held) != 1:
+            raise InputError(f"--input {text!r} holds {list(held)}, and none is named {name!r}.")
         if name:
-            tensors = {name: tensors[name] if name in tensors else tensors.popitem()[1]}
-        elif len(tensors) == 1 and tensors.keys() <= {"", "arr_0"} - values.keys():
-            unnamed.append(tensors.popitem()[1])
-        named |= tensors
+            named[name] = held[name] if name in held else next(iter(held.values()))
+        elif _is_positional(source, held) and values.keys().isdisjoint(held):
+            unnamed += held.values()
+        else:
+            named |= held
     if unknown := [name for name in named if name not in values]:
         raise InputError(f"The model has no input {unknown[0]!r}. Its inputs are {list(values)}.")
     free = [name for name in values if name not in named]
     if len(unnamed) > len(free):
         raise InputError(f"--input gives too many tensors. The inputs are {list(values)}.")
     named |= zip(free, unnamed, strict=False)
-    return {name: converted(values[name], array) for name, array in named.items()}
+    return {
+        name: _image(values[name], data, (shapes or {}).get(name))
+        if isinstance(data, Path)
+        else converted(values[name], data)
+        for name, data in named.items()
+    }
 
 
-def _read(text: str, inputs: Iterable[str]) -> tuple[str, Tensors]:
+def _split(text: str, inputs: Iterable[str]) -> tuple[str, str]:
     """Names and paths may both hold "=", so the model's own names are tried first."""
     name = max((name for name in inputs if text.startswith(f"{name}=")), key=len, default="")
     if not name and "=" in text and not os.path.exists(text):
         name = text.partition("=")[0]
-    source = text.removeprefix(f"{name}=") if name else text
+    return name, os.path.expanduser(text.removeprefix(f"{name}=") if name else text)
+
+
+def _read(source: str) -> Mapping[str, Array | Path]:
+    """An image stays a path until it is known which input it is for."""
+    if is_image(Path(source)):
+        return {"": Path(source)}
     if os.path.exists(source) or not source.startswith((*'[{"-0123456789', "true", "false")):
-        return name, read_tensors(Path(source))
+        return read_tensors(Path(source))
     try:
-        return name, parse_json(source)
+        return parse_json(source)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"--input {text!r} is neither a file nor a JSON tensor: {error}") from None
-
-
-def converted(value: Value, array: Array) -> Array:
-    """`array` in the input's dtype, where nothing but precision is at stake."""
-    if array.dtype.kind not in "biuf" or value.dtype == object:
-        return array
-    with np.errstate(all="ignore"):
-        result = array.astype(value.dtype, copy=False)
-    if value.dtype.kind in "biu" and not np.array_equal(result, array):
         raise InputError(
-            f"Input {value.name!r}: expected {value.dtype}, got {array.dtype} values that it "
-            "cannot hold."
-        )
-    return result
+            f"--input {source!r} is neither a file nor a JSON tensor: {error}"
+        ) from None
+
+
+def _is_positional(source: str, names: Iterable[str]) -> bool:
+    """np.savez numbers the arrays that it gets no names for, and ONNX's test data goes by order."""
+    return source.lower().endswith(".pb") or all(re.fullmatch(r"(arr_\d+)?", n) for n in names)
+
+
+def _image(value: Value, path: Path, shape: Sequence[int] | Range | None) -> Array:
+    if shape is not None and not isinstance(shape, Range):
+        value = replace(value, shape=tuple(shape), ranked=True)
+    return ImageReader(value)(path)

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from fusewright.backends import BACKENDS, find_backend
 from fusewright.backends.delegate import Delegate
 from fusewright.backends.protocol import Backend
-from fusewright.engine.shapes import Range
+from fusewright.engine.shapes import Range, parse_shape
 from fusewright.errors import InputError
 from fusewright.ir.graph import Graph
 
@@ -39,8 +39,8 @@ Input = Annotated[
         "--input",
         "-i",
         metavar="[NAME=]FILE",
-        help="Data from a .npy, .npz, .json or .pb file, or written out like x=[[1,2]]. "
-        "May be repeated. Inputs that are left out get random data.",
+        help="Data from a .npy, .npz, .json or .pb file or an image, or written out like "
+        "x=[[1,2]]. May be repeated. Inputs that are left out get random data.",
     ),
 ]
 Seed = Annotated[int, Option("--seed", min=0, metavar="N", help="The seed of random data.")]
@@ -119,12 +119,10 @@ def parse_shapes(graph: Graph, texts: Iterable[str] | None) -> dict[str, tuple[i
 
 
 def _parse_shape(written: str, option: str) -> tuple[int, ...]:
-    sizes = re.split(r"\s*[x\u00d7,]\s*|\s+", written.lower().strip("[](), "))
-    if sizes == [""] and written.strip():
-        return ()
-    if not all(re.fullmatch(r"[0-9]{1,18}", size) for size in sizes):
+    try:
+        return parse_shape(written)
+    except ValueError:
         raise InputError(
             f"--shape {option!r}: write whole numbers, like x=1x3x224x224, or a range, like "
             "x=1x3x32x32:4x3x640x640."
-        )
-    return tuple(map(int, sizes))
+        ) from None

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
+from fusewright.engine.shapes import layout_hint
 from fusewright.errors import InputError
 from fusewright.ir import dims
 from fusewright.ir.dims import Atom
 from fusewright.ir.graph import Graph, Value
+from fusewright.ir.guards import GuardError
+from fusewright.ir.op import Array, DType
 from fusewright.ir.text import interval, show_shape
-from fusewright.ops.evaluator import GuardError
 
 SHAPES_KEPT = 256
 
@@ -40,7 +42,7 @@ class Admission:
         for value in self.graph.inputs:
             array = inputs[value.name]
             ready = type(array) is np.ndarray and array.dtype == value.dtype
-            arrays.append(array if ready else _converted(value, array))
+            arrays.append(array if ready else _as_array(value, array))
         self._check_shapes(tuple([getattr(array, "shape", ()) for array in arrays]))
         return arrays
 
@@ -56,8 +58,12 @@ def _wrong_names(graph: Graph, inputs: object) -> InputError:
     return InputError(f"{' '.join(problems)} Expected {expected}, got {list(inputs)}.")
 
 
-def _converted(value: Value, given: Any) -> Any:
-    """`given` as a plain array of the input's dtype, which it must have, unless it has none."""
+def _as_array(value: Value, given: Any) -> Any:
+    """`given` as a plain array of the input's dtype.
+
+    An array of integers does not become floats, or the reverse: such pixels or token ids have
+    usually missed a step. The numbers in a list have no type to go by.
+    """
     if value.dtype == object and not value.ranked:
         return given
     try:
@@ -70,16 +76,43 @@ def _converted(value: Value, given: Any) -> Any:
         value.dtype == object and array.dtype.kind in "SU"
     ):
         return array.astype(value.dtype, copy=False)
-    if not hasattr(given, "dtype") and array.dtype.kind in "biuf":
-        with np.errstate(all="ignore"):
-            converted = array.astype(value.dtype)
-        if value.dtype.kind == "f" or np.array_equal(converted, array):
-            return converted
-    got = array.dtype if array.dtype.kind in "biufc" else f"{type(given).__name__} of {array.dtype}"
+    kinds = _kind(array.dtype), _kind(value.dtype)
+    if all(kinds) and (kinds[0] == kinds[1] or not hasattr(given, "dtype")):
+        return converted(value, array)
+    got = array.dtype if hasattr(given, "dtype") else f"{type(given).__name__} of {array.dtype}"
     raise InputError(
         f"Input {value.name!r}: expected dtype {value.dtype}, got {got}. "
-        f"Convert it with .astype({str(value.dtype)!r})."
+        f"Convert it with np.asarray(..., {str(value.dtype)!r}), if that is what you mean."
     )
+
+
+def converted(value: Value, array: Array) -> Array:
+    """Numbers in the input's dtype, where nothing but precision is at stake."""
+    if array.dtype == value.dtype or not (_kind(array.dtype) and _kind(value.dtype)):
+        return array
+    with np.errstate(all="ignore"):
+        if array.dtype.isbuiltin == 2:  # The narrow formats do not all convert to each other.
+            array = array.astype(np.float64)
+        result = array.astype(value.dtype)
+        if _kind(value.dtype) == "whole":
+            changed = result != array
+        else:
+            changed = np.isfinite(result) != np.isfinite(array)
+    if changed.any():
+        at = np.unravel_index(changed.argmax(), array.shape)
+        raise InputError(
+            f"Input {value.name!r}: expected {value.dtype}, which cannot hold the value "
+            f"{array[at]} at {show_shape(at)}. Mend the data, or round or clip it first."
+        )
+    return result
+
+
+@functools.cache
+def _kind(dtype: DType) -> Literal["whole", "float"] | None:
+    """The names cover the narrow formats too, such as bfloat16 and int4."""
+    if dtype.name.startswith(("bool", "int", "uint")):
+        return "whole"
+    return "float" if dtype.name.startswith(("float", "bfloat")) else None
 
 
 def _check_shapes(graph: Graph, shapes: tuple[tuple[int, ...], ...]) -> None:
@@ -91,7 +124,7 @@ def _check_shapes(graph: Graph, shapes: tuple[tuple[int, ...], ...]) -> None:
         if len(shape) != value.rank:
             raise InputError(
                 f"Input {value.name!r}: expected rank {value.rank}, shape {expected}, "
-                f"got rank {len(shape)}, shape {got}."
+                f"got rank {len(shape)}, shape {got}.{layout_hint(value.shape, shape)}"
             )
         for axis, (size, actual) in enumerate(zip(value.shape, shape, strict=True)):
             low, high = dims.bounds(size)
@@ -99,6 +132,7 @@ def _check_shapes(graph: Graph, shapes: tuple[tuple[int, ...], ...]) -> None:
                 raise InputError(
                     f"Input {value.name!r}: expected {_allowed(value)}, got {got}: "
                     f"axis {axis} must be {interval(low, high)}, not {actual}."
+                    f"{layout_hint(value.shape, shape)}"
                 )
             if atom := dims.symbol_in(size):
                 first, source = seen.setdefault(atom, (actual, value.name))

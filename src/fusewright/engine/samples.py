@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -19,6 +20,8 @@ from fusewright.ops.fused import is_group
 
 SEARCH_LIMIT = 1024
 """Every length up to this is tried for a dynamic axis, besides those that the guards mention."""
+MAX_MADE_UP = 1 << 30
+"""The most elements of one input that are made up."""
 
 _LIKELY_SHAPES = ((2, 8), (1, 3, 224, 224), (1, 8, 8), (8,), ())
 _LOOK_UPS = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
@@ -98,6 +101,8 @@ def _elements(
     graph: Graph, value: Value, sizes: Mapping[Atom, int], random: np.random.Generator
 ) -> Array:
     shape = tuple(dims.evaluate(size, sizes) for size in value.shape)
+    if math.prod(shape) > MAX_MADE_UP:
+        raise _too_large(value, shape)
     uses = list(_uses(graph, value, set()))
     limits = [_index_limit(node, sizes) for node, at in uses if at == 1 and _looks_up(node)]
     domains = [_DOMAINS[node.op.name] for node, at in uses if _restricts(node, at)]
@@ -118,7 +123,14 @@ def _elements(
             data = random.integers(1, 4, shape)
         return np.asarray(data).astype(value.dtype, copy=False)
     except (MemoryError, ValueError):
-        raise InputError(f"Input {value.name!r} of shape {list(shape)} is too large.") from None
+        raise _too_large(value, shape) from None
+
+
+def _too_large(value: Value, shape: tuple[int, ...]) -> InputError:
+    return InputError(
+        f"Input {value.name!r} of shape {list(shape)} is too large to fill with random data. "
+        "Give a smaller shape, or the data."
+    )
 
 
 def _padding_mask(shape: tuple[int, ...]) -> Array:

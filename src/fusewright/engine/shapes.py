@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -15,10 +17,20 @@ from fusewright.ir.rebuild import rebuild
 from fusewright.ir.text import interval, show_shape
 
 
+def parse_shape(text: str) -> tuple[int, ...]:
+    """A shape as people type it: 1x3x224x224, 1,3,224,224 or [1, 3, 224, 224]."""
+    sizes = re.split(r"\s*[x\u00d7*,]\s*|\s+", text.lower().strip("[](), "))
+    if sizes == [""] and text.strip():
+        return ()
+    if not all(re.fullmatch(r"[0-9]{1,18}", size) for size in sizes):
+        raise ValueError(f"{text!r} is no shape")
+    return tuple(map(int, sizes))
+
+
 def _sizes(shape: Any, what: str) -> tuple[int, ...]:
     try:
-        sizes = tuple(map(operator.index, shape))
-    except TypeError:
+        sizes = parse_shape(shape) if isinstance(shape, str) else tuple(map(operator.index, shape))
+    except (TypeError, ValueError):
         sizes = (-1,)
     if not all(0 <= size <= dims.MAX_SIZE for size in sizes):
         raise InputError(
@@ -51,6 +63,32 @@ class Range:
 Shapes: TypeAlias = Mapping[str, Sequence[int] | Range]
 
 
+_LAYOUTS = {4: ("NHWC", "NCHW"), 5: ("NDHWC", "NCDHW")}
+
+
+def layout_hint(expected: Sequence[Size], given: Sequence[int]) -> str:
+    """A sentence on what to do if `given` fits once its channels move or it gets a batch axis."""
+
+    def fits(shape: Sequence[int]) -> bool:
+        limits = map(dims.bounds, expected)
+        return all(low <= n <= high for n, (low, high) in zip(shape, limits, strict=True))
+
+    missing = len(expected) - len(given)
+    if missing not in (0, 1):
+        return ""
+    shape, array = (*[1] * missing, *given), "x[None]" if missing else "x"
+    if fits(shape):
+        return " It has no batch axis: pass x[None]." if missing else ""
+    for theirs, ours in itertools.permutations(_LAYOUTS.get(len(shape), ()), 2):
+        order = tuple(map(theirs.index, ours))
+        if isinstance(expected[ours.index("C")], int) and fits([shape[i] for i in order]):
+            return (
+                f" That looks like {theirs[missing:]}, and the model takes {ours}: "
+                f"pass {array}.transpose{order}."
+            )
+    return ""
+
+
 def _ranges(graph: Graph, shapes: Shapes) -> dict[Value, Range]:
     if not isinstance(shapes, Mapping):
         raise InputError(f"shapes= takes a dict from input names to shapes, not {shapes!r}.")
@@ -65,7 +103,7 @@ def _ranges(graph: Graph, shapes: Shapes) -> dict[Value, Range]:
         if value.ranked and value.rank != len(wanted.min):
             raise InputError(
                 f"Input {name!r} has {value.rank} axes, {show_shape(value.shape)}, "
-                f"but shapes= gives it {len(wanted.min)}."
+                f"but shapes= gives it {len(wanted.min)}.{layout_hint(value.shape, wanted.max)}"
             )
         ranges[value] = wanted
     return ranges
@@ -88,10 +126,12 @@ def constrain(graph: Graph, shapes: Shapes | None) -> tuple[Graph, dict[Atom, in
             least, most = limits.get(atom, atom.bounds) if atom else dims.bounds(size)
             low, high = max(least, wanted.min[axis]), min(most, wanted.max[axis])
             if low > high:
+                fixed = {a: low for a, (low, high) in limits.items() if low == high}
+                expected = [dims.substitute(size, fixed) for size in value.shape]
                 raise InputError(
                     f"shapes= asks for {interval(wanted.min[axis], wanted.max[axis])} "
                     f"on axis {axis} of {value.name!r}, where the model or another input "
-                    f"allows only {interval(least, most)}."
+                    f"allows only {interval(least, most)}.{layout_hint(expected, wanted.max)}"
                 )
             if atom:
                 limits[atom] = low, high

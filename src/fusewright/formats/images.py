@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,19 +10,24 @@ from typing import Any
 import numpy as np
 
 from fusewright.errors import InputError
+from fusewright.formats.folders import files_under
+from fusewright.formats.lookalikes import HEAD, refuse_stand_in
 from fusewright.ir.graph import Value
 from fusewright.ir.op import Array
 
-SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+SUFFIXES = (
+    *(".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg"),
+    *(".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
+)
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
 
 
 def find_files(folder: Path, suffixes: Sequence[str] = SUFFIXES) -> list[Path]:
     """The files of these kinds in `folder` and below it, sorted. Hidden ones are left out."""
-    found = []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        found += [Path(parent, name) for name in names if not name.startswith(".")]
-    return sorted(path for path in found if path.suffix.lower() in suffixes and path.is_file())
+    return files_under(folder, suffixes)
 
 
 @dataclass(frozen=True)
@@ -97,13 +101,20 @@ def _decoded(path: Path, mode: str) -> Any:
     from PIL import Image, ImageOps
 
     try:
+        with open(path, "rb") as file:
+            refuse_stand_in(file.read(HEAD), repr(str(path)), InputError)
         with Image.open(path) as stored:
             image = ImageOps.exif_transpose(stored)
+            if image.mode == "F":
+                raise ValueError("its pixels are floats, whose range is not known")
             if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip.
                 levels = np.asarray(image).clip(0, 65535) >> 8
                 image = Image.fromarray(levels.astype(np.uint8))
             return (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except InputError:
+        raise
+    except Exception as error:  # Pillow's decoders report damage with any kind of error.
+        reason = getattr(error, "strerror", None) or error
         raise InputError(
-            f"Cannot read the image {str(path)!r}: {error}. Replace it or move it away."
+            f"Cannot read the image {str(path)!r}: {reason}. Replace it or move it away."
         ) from None

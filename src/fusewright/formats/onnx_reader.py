@@ -15,7 +15,7 @@ from typing import Any
 import onnx
 from onnx import helper, numpy_helper
 
-from fusewright.errors import ModelError, UnsupportedError
+from fusewright.errors import MALFORMED, ModelError, UnsupportedError, misfit
 from fusewright.formats import onnx_structure as structure
 from fusewright.formats.converters.context import (
     ACCEPTS_UNRANKED,
@@ -33,8 +33,7 @@ from fusewright.ir.collector import collections_spaced_for
 from fusewright.ir.graph import Graph, Value
 
 Scope = dict[str, Value]
-_MALFORMED = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError, RuntimeError)
-"""What a converter raises on a node that breaks its op's schema."""
+_MALFORMED = (*MALFORMED, onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
 
 
 def read_model(stored: Stored) -> Graph:
@@ -151,8 +150,7 @@ class _Reader:
             return self.convert(node, b, inputs)
         except NeedsData:
             pending = Pending(b, inputs, functools.partial(self.convert, node))
-            model = self.isolated(b, node, inputs)
-            return add_opaque(b, DEFERRED.name, inputs, model, pending=pending)
+            return self.opaque(b, DEFERRED.name, node, inputs, pending=pending)
 
     def convert(self, node: onnx.NodeProto, b: Context, inputs: Sequence[Value]) -> Sequence[Value]:
         """The named outputs of `node`. `inputs` are the values that `structure.reads` names."""
@@ -167,14 +165,19 @@ class _Reader:
                     f"{b.check.where}: there is no support for {reason}. Export the model with "
                     "standard ONNX ops in its place."
                 ) from None
-            return add_opaque(b, FALLBACK.name, inputs, self.isolated(b, node, inputs))
+            return self.opaque(b, FALLBACK.name, node, inputs)
         except RecursionError:
             raise
         except _MALFORMED as error:
-            raise ModelError(
-                f"{b.check.where}: its inputs, outputs or attributes do not fit the op ({error}). "
-                "Check the model with onnx.checker, or export it again."
-            ) from error
+            raise misfit(b.check.where, error) from error
+
+    def opaque(
+        self, b: Context, op: str, node: onnx.NodeProto, inputs: Sequence[Value], **attrs: Any
+    ) -> Sequence[Value]:
+        try:
+            return add_opaque(b, op, inputs, self.isolated(b, node, inputs), **attrs)
+        except _MALFORMED as error:
+            raise misfit(b.check.where, error) from error
 
     def outputs(self, b: Context, node: onnx.NodeProto, scope: Scope) -> Sequence[Value]:
         domain = structure.domain_of(node)
@@ -182,6 +185,7 @@ class _Reader:
         given = {attribute.name: attribute for attribute in node.attribute}
         if (function := self.functions.get(structure.function_key(node))) is not None:
             return self.call(b, function, node, scope, given)
+        structure.check_attributes(node, b.version)
         convert = CONVERTERS.get((domain, node.op_type))
         way = route(domain, node.op_type, b.version)
         if way is Route.REFERENCE:

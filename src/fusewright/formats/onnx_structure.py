@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import graphlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -24,11 +25,25 @@ def opsets_of(message: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
     return {domain_of(entry): entry.version for entry in message.opset_import}
 
 
+@functools.lru_cache(4096)
 def schema_of(domain: str, op_type: str, version: int) -> onnx.defs.OpSchema | None:
     try:
         return onnx.defs.get_schema(op_type, version, domain)
     except (onnx.defs.SchemaError, TypeError):
         return None
+
+
+def check_attributes(node: onnx.NodeProto, version: int) -> None:
+    """Raise a TypeError for an attribute that is of another type than the op's schema says."""
+    schema = schema_of(domain_of(node), node.op_type, version) if node.attribute else None
+    declared = schema.attributes if schema else {}
+    for attribute in node.attribute:
+        given = onnx.AttributeProto.AttributeType.Name(attribute.type)
+        wanted = declared[attribute.name].type.name if attribute.name in declared else given
+        if given == "UNDEFINED":
+            raise TypeError(f"attribute {attribute.name!r} has no type")
+        if wanted not in (given, given.replace("INT", "FLOAT")):
+            raise TypeError(f"attribute {attribute.name!r} is {given}, not {wanted}")
 
 
 def name_of(node: onnx.NodeProto) -> str:

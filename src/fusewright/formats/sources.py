@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, TypeAlias
 
 from fusewright.errors import InputError, ModelError, UnsupportedError
+from fusewright.formats.folders import files_in
 from fusewright.formats.paddle import files as paddle_files
 from fusewright.ir.graph import Graph
 
@@ -58,7 +59,7 @@ def onnx_path(source: str) -> Path | None:
     if source.startswith(HUB_PREFIX):
         return _from_hub(source)[0] if source.endswith(".onnx") else None
     path = Path(source)
-    found = list(path.glob("*.onnx")) if path.is_dir() else [path]
+    found = files_in(path, ".onnx") if path.is_dir() else [path]
     return found[0] if len(found) == 1 and found[0].suffix.lower() == ".onnx" else None
 
 
@@ -76,14 +77,14 @@ def _paddle_program(source: object, params: object) -> Path | bytes | None:
     if not isinstance(source, str | os.PathLike):
         return None
     path = Path(source)
-    holds_onnx = params is None and os.path.isdir(path) and any(path.glob("*.onnx"))
+    holds_onnx = params is None and os.path.isdir(path) and files_in(path, ".onnx")
     return None if holds_onnx else paddle_files.find_program(path)
 
 
 def _model_file(path: Path) -> Path:
     if not os.path.isdir(path):
         return path
-    found = sorted(path.glob("*.onnx"))
+    found = files_in(path, ".onnx")
     if len(found) != 1:
         held = ", ".join(repr(file.name) for file in found) or "no .onnx file or Paddle model"
         raise ModelError(f"The folder {str(path)!r} holds {held}. Name the model file to load.")

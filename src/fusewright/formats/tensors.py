@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import zipfile
-import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any, TypeAlias
@@ -13,6 +12,7 @@ import numpy as np
 
 from fusewright.errors import InputError
 from fusewright.formats.atomic import replacing
+from fusewright.formats.lookalikes import HEAD, refuse_stand_in
 from fusewright.ir.op import Array
 
 Tensors: TypeAlias = dict[str, Array]
@@ -25,22 +25,38 @@ def read_tensors(path: Path, *, mapped: bool = False) -> Tensors:
     if reader is None:
         raise InputError(f"Cannot read tensors from {str(path)!r}. Use {', '.join(_READERS)}.")
     try:
+        with path.open("rb") as file:
+            refuse_stand_in(file.read(HEAD), repr(str(path)), InputError)
         if mapped and path.suffix.lower() == ".npy":
             return {"": np.asarray(np.lib.format.open_memmap(path, "r"))}
         return reader(path)
+    except InputError:
+        raise
     except OSError as error:
         raise InputError(f"Cannot read {str(path)!r}: {error.strerror or error}.") from None
-    except _DAMAGE as error:
+    except Exception as error:  # NumPy, zipfile and the decompressors share no narrower base.
         raise InputError(f"{str(path)!r} is no valid {path.suffix} file: {error}") from None
 
 
 def parse_json(text: str | bytes) -> Tensors:
     """Nested lists, or an object of them."""
-    parsed = json.loads(text)
+    parsed = json.loads(text, object_pairs_hook=_distinct)
     named = parsed if isinstance(parsed, dict) else {"": parsed}
     tensors = {name: np.asarray(data) for name, data in named.items()}
     if any(array.dtype == object for array in tensors.values()):
         raise ValueError("expected nested lists of numbers or strings")
+    return _some(tensors)
+
+
+def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(named := dict(pairs)) < len(pairs):
+        raise ValueError("it gives one name twice")
+    return named
+
+
+def _some(tensors: Tensors) -> Tensors:
+    if not tensors:
+        raise ValueError("it holds no tensor")
     return tensors
 
 
@@ -57,11 +73,24 @@ def write_tensors(path: Path, tensors: Mapping[str, Array]) -> None:
 
 def _read_numpy(path: Path) -> Tensors:
     with path.open("rb") as file:
-        if not file.read(6).startswith((b"\x93NUMPY", b"PK")):
-            raise ValueError("NumPy did not write it")
+        magic = file.read(6)
         file.seek(0)
-        loaded = np.load(file, allow_pickle=False)
-        return {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+        if magic == b"\x93NUMPY":
+            return {"": np.lib.format.read_array(file, allow_pickle=False)}
+        if not magic.startswith(b"PK"):
+            raise ValueError("NumPy did not write it")
+        tensors = {}
+        with zipfile.ZipFile(file) as archive:
+            for name in filter(_is_array, archive.namelist()):
+                with archive.open(name) as member:
+                    array = np.lib.format.read_array(member, allow_pickle=False)
+                tensors[name.removesuffix(".npy")] = array
+        return _some(tensors)
+
+
+def _is_array(member: str) -> bool:
+    """An archive that was packed by hand may hold other files, and those that macOS adds."""
+    return member.endswith(".npy") and not member.startswith("__MACOSX/")
 
 
 def _read_protobuf(path: Path) -> Tensors:
@@ -102,7 +131,6 @@ def _write_json(file: IO[bytes], tensors: Tensors) -> None:
     file.write(json.dumps(lists, default=str).encode())
 
 
-_DAMAGE = (ValueError, EOFError, MemoryError, RecursionError, zipfile.BadZipFile, zlib.error)
 _READERS: dict[str, Callable[[Path], Tensors]] = {
     ".npy": _read_numpy,
     ".npz": _read_numpy,

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fusewright.errors import FusewrightError, InputError, ModelError
+from fusewright.errors import MALFORMED, InputError, ModelError, UnsupportedError, misfit
 from fusewright.ir import dims
 from fusewright.ir.dims import Atom, Dim, Size
 from fusewright.ir.graph import Graph, Node, Value, describe, sizes_in
@@ -196,6 +196,8 @@ def call_reference(node: Node, arrays: Sequence[Any], attrs: Mapping[str, Any]) 
         raise InputError(
             f"{node.label} needs more memory than there is ({error}). Use smaller inputs."
         ) from None
+    except MALFORMED as error:
+        raise misfit(node.label, error) from error
 
 
 def bind(node: Node, results: Sequence[Any], values: dict[Atom, Any]) -> None:
@@ -237,7 +239,7 @@ def _evaluate(node: Node, arrays: Sequence[Any]) -> list[Array] | None:
         return None
     try:
         return call_reference(node, arrays, node.attrs)
-    except FusewrightError:
+    except (InputError, UnsupportedError):
         return None  # The node stays, and reports the error if it ever runs.
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import os
+
 from fusewright.errors import ModelError
 
 MAX_RANK = 32
@@ -21,6 +24,15 @@ MAX_ROUNDS = 1 << 24
 """Of one Loop."""
 MAX_TERMS, MAX_DEGREE, MAX_DEPTH = 4096, 64, 100
 """Of a symbolic size: a product's terms, a term's factors, and atoms within each other."""
+
+
+@functools.cache
+def physical_memory() -> int:
+    """In bytes. Where the system does not tell, enough for any tensor."""
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError, OSError):
+        return 16 * MAX_ELEMENTS
 
 
 class LimitError(ModelError):

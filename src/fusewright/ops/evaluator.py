@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from fusewright.errors import IndexRangeError
+from fusewright.errors import IndexRangeError, InputError
 from fusewright.ir import dims
 from fusewright.ir.builder import bind, call_reference, expansion
 from fusewright.ir.dims import Atom
 from fusewright.ir.graph import Graph, Node, Value, map_attrs
 from fusewright.ir.guards import Guard
 from fusewright.ir.guards import GuardError as GuardError
+from fusewright.ir.limits import physical_memory
+from fusewright.ir.text import show_shape
 
 Sizes: TypeAlias = dict[Atom, int]
 RunGraph: TypeAlias = Callable[[Graph, Sequence[Any], Mapping[Atom, int]], list[Any]]
@@ -79,6 +81,12 @@ def run_node(
     except IndexRangeError as error:
         indices = [value for value in node.inputs[1:] if value.dtype.kind == "i"] or node.inputs
         raise locate(error, graph, node, indices) from None
+    for result in results:
+        if getattr(result, "nbytes", 0) > physical_memory():  # A view that repeats its elements.
+            raise InputError(
+                f"{node.label} gives a tensor of shape {show_shape(result.shape)}, which is "
+                "larger than this machine's memory. Use smaller inputs."
+            )
     if node.defines:
         bind(node, results, sizes)
     return results

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from fusewright.errors import MALFORMED, misfit
 from fusewright.ir.builder import KNOWN_LIMIT, Builder
 from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.rebuild import copy_node, rebuild
@@ -29,7 +30,10 @@ def _fold_constants(graph: Graph, context: Context) -> Graph:
         return b.sizes(value.known, value.dtype)
 
     def visit(b: Builder, node: Node) -> Sequence[Value]:
-        results = node.op.resolve(b, *node.inputs, **node.attrs) if node.op.resolve else None
+        try:
+            results = node.op.resolve(b, *node.inputs, **node.attrs) if node.op.resolve else None
+        except MALFORMED as error:
+            raise misfit(node.label, error) from error
         if results is None:
             results = copy_node(b, node)
         else:

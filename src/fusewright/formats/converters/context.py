@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -124,6 +125,7 @@ class Context(Builder):
         return any(self.wanted[output : output + 1])
 
     def axis(self, axis: int, rank: int) -> int:
+        axis = operator.index(axis)
         return axis % rank if -rank <= axis < rank else self.check.axis(axis, rank)
 
     def axes(self, axes: Value | Iterable[int], rank: int) -> list[int]:

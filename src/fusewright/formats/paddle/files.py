@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from fusewright.errors import ModelError
+from fusewright.formats.folders import files_in
 
 PROGRAM_SUFFIXES = (".json", ".pdmodel")
 PARAMETER_SUFFIX = ".pdiparams"
@@ -42,7 +43,7 @@ def find_program(path: Path) -> Path | None:
     """The program that `path` names: the file itself, its folder, or the prefix of its files."""
     if os.path.isdir(path):
         return _in_folder(path)
-    if path.suffix in PROGRAM_SUFFIXES or _holds_program(path):
+    if path.suffix.lower() in PROGRAM_SUFFIXES or _holds_program(path):
         return path
     if path.suffix == PARAMETER_SUFFIX or not os.path.exists(path):
         prefix = str(path).removesuffix(PARAMETER_SUFFIX)
@@ -52,8 +53,13 @@ def find_program(path: Path) -> Path | None:
 
 def _in_folder(folder: Path) -> Path | None:
     """Where one model is there in both formats, the newer is taken."""
-    files = [*folder.glob("*.pdmodel"), *folder.glob(_OLD_PROGRAM)]
-    files += filter(_holds_program, folder.glob("*.json"))
+    files = [*files_in(folder, ".pdmodel"), *folder.glob(_OLD_PROGRAM)]
+    stems = {file.stem for file in files}
+    files += [
+        file
+        for file in files_in(folder, ".json")
+        if _holds_program(file) or (file.stem not in stems and find_parameters(file))
+    ]
     models = {file.stem: file for file in files}
     if len(models) > 1:
         held = ", ".join(repr(file.name) for file in sorted(files))
@@ -64,5 +70,6 @@ def _in_folder(folder: Path) -> Path | None:
 def find_parameters(program: Path) -> Path | None:
     """The file of all parameters beside `program`."""
     old = () if program.suffix else _OLD_PARAMETERS
-    beside = (program.with_suffix(PARAMETER_SUFFIX), *map(program.with_name, old))
+    suffixes = PARAMETER_SUFFIX, PARAMETER_SUFFIX.upper()
+    beside = (*map(program.with_suffix, suffixes), *map(program.with_name, old))
     return next(filter(os.path.isfile, beside), None)

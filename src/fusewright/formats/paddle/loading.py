@@ -10,16 +10,13 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from fusewright.errors import InputError, ModelError, UnsupportedError
+from fusewright.errors import MALFORMED, InputError, ModelError, UnsupportedError
 from fusewright.formats.lookalikes import refuse_lookalike
 from fusewright.formats.paddle import files, legacy, parameters, pir
 from fusewright.formats.paddle.converters.registry import CONVERTERS
 from fusewright.formats.paddle.program import Program
 from fusewright.ir.op import Array
 from fusewright.ir.text import printable
-
-MALFORMED = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError, RecursionError)
-"""What parsing or converting raises on a program that Paddle cannot have written."""
 
 
 def read_files(source: Path | bytes, params: object) -> tuple[Program, Mapping[str, Array]]:

@@ -7,16 +7,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from fusewright.errors import ModelError, UnsupportedError
+from fusewright.errors import MALFORMED, ModelError, UnsupportedError, misfit
 from fusewright.formats.converters.context import Context, NeedsData, NoCoreForm
 from fusewright.formats.paddle.converters.registry import convert, many
-from fusewright.formats.paddle.loading import MALFORMED
 from fusewright.formats.paddle.program import Block, Operation, Program, Read, dtype_of
 from fusewright.ir import dims
 from fusewright.ir.collector import collections_spaced_for
 from fusewright.ir.graph import Graph, Value
 from fusewright.ir.op import Array
-from fusewright.ir.text import printable
 from fusewright.ops import compose
 
 Scope: TypeAlias = dict[str, Any]
@@ -90,10 +88,7 @@ class _Reader:
                     "without that use of the op."
                 ) from None
             except MALFORMED as error:
-                raise ModelError(
-                    f"{b.checks(op.kind).where}: its inputs or attributes do not fit the op "
-                    f"({type(error).__name__}: {printable(str(error))}). Export the model again."
-                ) from error
+                raise misfit(b.checks(op.kind).where, error) from error
         b.names, b.op_type = outer
 
     def operation(self, b: Context, op: Operation, scope: Scope) -> None:
