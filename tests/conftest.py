@@ -2,8 +2,8 @@ import pytest
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _private_cache(tmp_path_factory):
-    """No test reads or fills the user's cache."""
+def _no_cache():
+    """No test reads or fills the user's cache, and each compile runs the code under test."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FUSEWRIGHT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("FUSEWRIGHT_CACHE", "off")
         yield

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from fusewright.ir.graph import Graph, Node
 from fusewright.passes.pipeline import Context, Pass
@@ -18,6 +18,13 @@ class Backend(ABC):
 
     name: str
     precisions: Sequence[str] = ("fp32",)
+    made_with: tuple[tuple[Any, ...], dict[str, Any]]
+    """The arguments of its constructor, from which a saved engine makes it again."""
+
+    def __new__(cls, *args: Any, **options: Any) -> Self:
+        backend = super().__new__(cls)
+        backend.made_with = args, options
+        return backend
 
     def default_passes(self) -> Sequence[Pass]:
         """What runs unless the user names other passes."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import struct
-import threading
 from functools import cache
 from typing import Any
 
@@ -11,13 +10,14 @@ import llvmlite.binding as llvm
 
 from fusewright.codegen.function import Function
 from fusewright.codegen.targets import Target
+from fusewright.forking import new_lock
 
 _ATTRIBUTES = """
 attributes #0 = { nounwind "no-builtins" "tune-cpu"="generic" }
 attributes #1 = { nounwind willreturn memory(none) }
 """
 
-_LOCK = threading.RLock()
+_LOCK = new_lock()
 """A target machine must not compile two modules at once."""
 
 

@@ -7,7 +7,6 @@ time, because its axes or the rank of an input arrive as data.
 from __future__ import annotations
 
 import functools
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -16,9 +15,11 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from fusewright.errors import FusewrightError, InputError, ModelError
+from fusewright.errors import FusewrightError, InputError, ModelError, UnsupportedError
+from fusewright.forking import new_lock
+from fusewright.formats import onnx_structure as structure
 from fusewright.formats.converters.context import OBJECT, Context, NeedsData
-from fusewright.formats.onnx_file import dtype_of, elem_type_of
+from fusewright.formats.onnx_file import Stored, dtype_of, elem_type_of
 from fusewright.ir import dims
 from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Graph, Value
@@ -31,7 +32,7 @@ Outputs = tuple[tuple[DType, tuple[int | None, ...] | None], ...]
 CACHED_GRAPHS = 32
 """How many conversions of one deferred node are kept."""
 _RANDOM = ("Random", "Dropout", "Multinomial")
-_LOCK = threading.RLock()
+_LOCK = new_lock()
 
 
 def type_proto(b: Context, value: Value) -> onnx.TypeProto:
@@ -137,6 +138,33 @@ class Pending:
 
     def __repr__(self) -> str:
         return f"<{self.op_type}>"
+
+    def state(self, model: bytes) -> tuple[Any, ...]:
+        """What `restored` takes besides `model`, the attribute of that name of the same node."""
+        for node in structure.all_nodes(onnx.ModelProto.FromString(model).graph.node):
+            tensors = (t for a in node.attribute for t in (a.t, *a.tensors, *a.g.initializer))
+            if any(tensor.data_location == tensor.EXTERNAL for tensor in tensors):
+                raise UnsupportedError(
+                    f"Node {self.names[0]!r} reads weights from another file as it runs. Export "
+                    "the model with those weights inside."
+                )
+        return self.names, self.op_type, tuple(self.constants)
+
+    @classmethod
+    def restored(
+        cls, model: bytes, names: tuple[str, ...], op_type: str, constants: Sequence[Value | None]
+    ) -> Pending:
+        from fusewright.formats.onnx_reader import _Reader
+
+        proto, b = onnx.ModelProto.FromString(model), Context()
+        functions = {structure.function_key(function): function for function in proto.functions}
+        reader = _Reader(Stored(proto), functions, structure.opsets_of(proto))
+        b.names, b.op_type = names, op_type
+        inputs = [constant or b.input("", OBJECT, None) for constant in constants]
+        for value, info in zip(inputs, proto.graph.input, strict=True):
+            if info.type.WhichOneof("value") not in (None, "tensor_type"):
+                b.containers[value] = info.type
+        return cls(b, inputs, functools.partial(reader.convert, proto.graph.node[0]))
 
     def build(self, b: Context, inputs: Sequence[Value]) -> Sequence[Value]:
         b.names = self.names

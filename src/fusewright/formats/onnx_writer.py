@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
-import uuid
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,8 +15,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from fusewright.errors import InputError, UnsupportedError
+from fusewright.errors import UnsupportedError
 from fusewright.formats import onnx_structure as structure
+from fusewright.formats.atomic import replacing
 from fusewright.formats.onnx_file import elem_type_of
 from fusewright.formats.onnx_spelling import OMITTED, is_spelled, spell
 from fusewright.ir import dims
@@ -278,7 +279,8 @@ def _dim_name(size: Dim) -> str | None:
     return atom.name if atom and not atom.name.startswith("?") else None
 
 
-def _without_weights(graph: Graph) -> tuple[onnx.ModelProto, dict[str, Array]]:
+def without_weights(graph: Graph) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """`graph` as a model that lacks its initializers, and those by name."""
     inputs, outputs, version = [value.name for value in graph.inputs], list(graph.outputs), 0
     for name, value in graph.outputs.items():
         if name in inputs and value is not graph.inputs[inputs.index(name)]:
@@ -305,31 +307,21 @@ def _embed(model: onnx.ModelProto, weights: dict[str, Array]) -> onnx.ModelProto
 
 def to_onnx(graph: Graph) -> onnx.ModelProto:
     """`graph` as a standard ONNX model, with its weights inside."""
-    return _embed(*_without_weights(graph))
+    return _embed(*without_weights(graph))
 
 
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:
     """Write `graph` as standard ONNX. A file that is there stays whole if this fails."""
     path = Path(path)
-    model, weights = _without_weights(graph)
-    writers: dict[Path, Callable[[BinaryIO], object]] = {}
-    if sum(data.nbytes for data in weights.values()) > EMBEDDED_LIMIT:
-        large = [n for n, data in weights.items() if data.nbytes >= 1024 and data.dtype != object]
-        outside, beside = {name: weights.pop(name) for name in large}, Path(f"{path}.data")
-        writers[beside] = lambda file: _write_weights(file, beside.name, model, outside)
-    writers[path] = lambda file: file.write(_embed(model, weights).SerializeToString())
-    drafts = {target: target.parent / f".{uuid.uuid4().hex}.partial" for target in writers}
-    try:
-        for target, write in writers.items():
-            with open(drafts[target], "xb") as file:
-                write(file)
-        for target, draft in drafts.items():
-            os.replace(draft, target)
-    except OSError as error:
-        raise InputError(f"Cannot write {str(path)!r}: {error.strerror}.") from error
-    finally:
-        for draft in filter(os.path.exists, drafts.values()):
-            draft.unlink()
+    model, weights = without_weights(graph)
+    with contextlib.ExitStack() as drafts:
+        draft = drafts.enter_context(replacing(path))
+        if sum(data.nbytes for data in weights.values()) > EMBEDDED_LIMIT:
+            large = [n for n, x in weights.items() if x.nbytes >= 1024 and x.dtype != object]
+            beside = Path(f"{path}.data")
+            with drafts.enter_context(replacing(beside)).open("xb") as file:
+                _write_weights(file, beside.name, model, {n: weights.pop(n) for n in large})
+        draft.write_bytes(_embed(model, weights).SerializeToString())
 
 
 def _write_weights(
@@ -337,10 +329,14 @@ def _write_weights(
 ) -> None:
     for name, data in weights.items():
         file.write(bytes(-file.tell() % 64))
-        tensor = model.graph.initializer.add(name=name, dims=data.shape)
-        tensor.data_type, tensor.data_location = elem_type_of(data.dtype), tensor.EXTERNAL
-        offset = file.tell()
-        plain = data.dtype.isbuiltin == 1
-        length = file.write(data.tobytes() if plain else numpy_helper.from_array(data).raw_data)
-        for key, value in (("location", location), ("offset", offset), ("length", length)):
-            tensor.external_data.add(key=key, value=str(value))
+        offset, plain = file.tell(), data.dtype.isbuiltin == 1
+        raw = np.ascontiguousarray(data).data if plain else numpy_helper.from_array(data).raw_data
+        add_external(model, name, data, location=location, offset=offset, length=file.write(raw))
+
+
+def add_external(model: onnx.ModelProto, name: str, data: Array, **where: object) -> None:
+    """Add an initializer whose data lies outside `model`."""
+    tensor = model.graph.initializer.add(name=name, dims=data.shape)
+    tensor.data_type, tensor.data_location = elem_type_of(data.dtype), tensor.EXTERNAL
+    for key, value in where.items():
+        tensor.external_data.add(key=key, value=str(value))

@@ -12,17 +12,20 @@ import mmap
 import os
 import re
 import shutil
+import stat
 import struct
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from fusewright.errors import InputError
 from fusewright.formats.atomic import replacing
 
 _TRAILER = struct.Struct("<32sI")
 """The key and the checksum follow the data, so that the data starts on a page."""
-_OURS = re.compile(r"[0-9a-f]{64}\.(entry|folder)|\.[0-9a-f]{16}\.part")
+_OURS = re.compile(r"[0-9a-f]{64}\.(entry|file|folder)|\.[0-9a-f]{16}\.part")
 
 
 def content_key(*parts: str | bytes | memoryview | Path) -> str:
@@ -56,29 +59,52 @@ class Cache:
 
     def read(self, key: str) -> memoryview | None:
         """The entry's data, mapped read-only. It stays valid if the entry is evicted."""
-        if self.root is None:
+        if (path := self._find(f"{key}.entry")) is None:
             return None
-        path = self.root / f"{key}.entry"
         try:
             with path.open("rb") as file:
                 stored = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         except (OSError, ValueError):
             return None
         data = stored[: -_TRAILER.size]
-        if stored[-_TRAILER.size :] != _trailer(key, data):
+        return data if stored[-_TRAILER.size :] == _trailer(key, data) else None
+
+    def write(self, key: str, data: bytes | memoryview) -> None:
+        size = memoryview(data).nbytes + _TRAILER.size
+        self._store(f"{key}.entry", size, lambda file: file.writelines([data, _trailer(key, data)]))
+
+    def file(self, key: str) -> Path | None:
+        """An entry in a format that has checks of its own, which are left to the caller."""
+        return self._find(f"{key}.file")
+
+    def write_file(self, key: str, size: int, write: Callable[[BinaryIO], object]) -> None:
+        self._store(f"{key}.file", size, write)
+
+    def _find(self, name: str) -> Path | None:
+        """An entry may hold machine code, so one that another user has put there is absent."""
+        if self.root is None:
+            return None
+        path = self.root / name
+        try:
+            status = path.stat()
+        except OSError:
+            return None
+        foreign = hasattr(os, "geteuid") and status.st_uid not in (0, os.geteuid())
+        if foreign or not stat.S_ISREG(status.st_mode):
             return None
         with contextlib.suppress(OSError):
             os.utime(path)
-        return data
+        return path
 
-    def write(self, key: str, data: bytes | memoryview) -> None:
-        if self.root is None or memoryview(data).nbytes + _TRAILER.size > self.max_bytes:
+    def _store(self, name: str, size: int, write: Callable[[BinaryIO], object]) -> None:
+        if self.root is None or size > self.max_bytes:
             return
         with contextlib.suppress(OSError, InputError):
             self.root.mkdir(0o700, parents=True, exist_ok=True)
-            with replacing(self.root / f"{key}.entry") as temporary, temporary.open("wb") as file:
-                file.write(data)
-                file.write(_trailer(key, data))
+            if size > shutil.disk_usage(self.root).free // 2:
+                return
+            with replacing(self.root / name) as temporary, temporary.open("w+b") as file:
+                write(file)
             self._evict(self.root)
 
     def folder(self, key: str) -> Path | None:
@@ -98,16 +124,17 @@ class Cache:
     def _evict(self, root: Path) -> None:
         """Files that the cache did not make are never counted or removed."""
         entries = []
-        for path in root.iterdir():
+        for name in filter(_OURS.fullmatch, os.listdir(root)):
             with contextlib.suppress(OSError):
-                if _OURS.fullmatch(path.name):
-                    files = path.rglob("*") if path.is_dir() else [path]
-                    size = sum(file.stat().st_size for file in files)
-                    entries.append((path.stat().st_mtime_ns, size, path))
+                size = (status := os.stat(os.path.join(root, name))).st_size
+                if stat.S_ISDIR(status.st_mode):
+                    size = sum(file.stat().st_size for file in (root / name).rglob("*"))
+                entries.append((status.st_mtime_ns, size, name))
         total = 0
-        for count, (_, size, path) in enumerate(sorted(entries, reverse=True), 1):
+        for count, (_, size, name) in enumerate(sorted(entries, reverse=True), 1):
             total += size
             if total > self.max_bytes or count > self.max_entries:
+                path = root / name
                 with contextlib.suppress(OSError):
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
 

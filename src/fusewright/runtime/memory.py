@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import gc
 import mmap
+import sys
 
 import numpy as np
 
@@ -42,6 +45,16 @@ def allocate(size: int) -> Array:
     except (MemoryError, OSError, OverflowError, ValueError):
         raise out_of_memory(size) from None
     return block[-block.ctypes.data % alignment :][:size]
+
+
+def give_back() -> None:
+    """Return what is no longer used to the system, now.
+
+    Graphs are cyclic, so their weights wait for a collection, and glibc keeps what is freed.
+    """
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
 
 
 def out_of_memory(size: int) -> InputError:

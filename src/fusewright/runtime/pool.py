@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import operator
 import os
 import sys
 import threading
@@ -15,15 +16,32 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from fusewright.codegen.targets import best_target
+from fusewright.codegen.function import Function
+from fusewright.codegen.targets import TARGETS, best_target
+from fusewright.errors import InputError
 from fusewright.kernels.dispatch import LINE, Board, Member, dispatcher
-from fusewright.runtime.loader import Library
+from fusewright.runtime.loader import Code, Library
 from fusewright.runtime.memory import allocate
 
+MAX_THREADS = 1024
+
 _POINTER, _INT = ctypes.c_void_p, ctypes.c_int64
+
+
+def thread_count(threads: Any) -> int:
+    """What the option `threads` stands for."""
+    if threads is None:
+        return default_threads()
+    whole = hasattr(threads, "__index__") and not isinstance(threads, bool)
+    if not whole or not 1 <= threads <= MAX_THREADS:
+        raise InputError(
+            f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}."
+        )
+    return operator.index(threads)
 
 
 def default_threads() -> int:
@@ -59,11 +77,24 @@ def _forever(thing: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
-@cache
-def _native() -> Library:
-    library = Library.of(dispatcher(best_target()))
-    _forever(library)
-    return library
+_dispatchers: list[Library] = []
+
+
+def load_dispatcher(stored: Code | None = None) -> Library:
+    """The pool's own code. If the process has none yet, `stored` saves generating it."""
+    if not _dispatchers:
+        library = Library(stored or _dispatcher_code())
+        _forever(library)
+        _dispatchers.append(library)
+    return _dispatchers[0]
+
+
+def _dispatcher_code() -> Code:
+    """For the least target of this architecture, so that an engine file can take it anywhere."""
+    *_, least = (target for target in TARGETS.values() if target.arch == best_target().arch)
+    module = dispatcher(least)
+    module.add(Function(least, []), "nothing")
+    return Code.of(module)
 
 
 @cache
@@ -72,7 +103,7 @@ def run_function() -> Callable[..., None]:
     signature = ctypes.CFUNCTYPE(
         None, _POINTER, _INT, _POINTER, _POINTER, _INT, _POINTER, _INT, _INT
     )
-    return signature(_native().addresses["run"])
+    return signature(load_dispatcher().addresses["run"])
 
 
 def _address(function: object) -> int:
@@ -100,11 +131,12 @@ def _start_team(size: int) -> int:
     _forever(board)
     board[[Board.SIZE, Board.YIELD]] = size, _address(give_way)
     board[[Board.ACQUIRE, Board.RELEASE]] = _address(acquire), _address(api.PyThread_release_lock)
+    work = load_dispatcher().addresses["work"]
     for number in range(1, size):
         line, lock = board[Board.MEMBERS + number * LINE :], new_lock()
         acquire(lock, 1)
         line[[Member.LOCK, Member.BOARD, Member.NUMBER]] = lock, board.ctypes.data, number
-        start(_native().addresses["work"], line.ctypes.data)  # Without it, others do its share.
+        start(work, line.ctypes.data)  # Without it, others do its share.
     return int(board.ctypes.data)
 
 

@@ -17,15 +17,19 @@ from fusewright.codegen.function import wrapped
 from fusewright.errors import InputError
 from fusewright.ir import dims
 from fusewright.ir.dims import Atom, Shape, Size
+from fusewright.ir.evaluation import evaluator
 from fusewright.ir.op import Array, DType
 from fusewright.kernels.dispatch import STEP_HEADER
 from fusewright.kernels.kernel import STATUS, THREADS
+from fusewright.runtime.interrupts import call_interruptibly, can_be_interrupted
 from fusewright.runtime.loader import Library
 from fusewright.runtime.memory import ALIGNMENT, allocate, allocate_with_room, out_of_memory
-from fusewright.runtime.pool import POOL, run_function
+from fusewright.runtime.pool import POOL, load_dispatcher, run_function
 
 PLANS_KEPT = 256
 WARM_BYTES = 1 << 28
+LONG_WORK = 5 * 10**10
+"""A call with more work than this for each thread takes half a second or so. Ctrl-C can end it."""
 _PAGE = 4096
 
 
@@ -63,6 +67,8 @@ class Layout:
     slots: tuple[Size, ...]
     inputs: int
     outputs: tuple[tuple[DType, Shape], ...]
+    work: Size = 0
+    """Roughly how long a run takes, in the time of one operation of a matrix product."""
 
 
 class BadIndexError(Exception):
@@ -80,6 +86,7 @@ class _Plan:
     arena_bytes: int
     scratch_bytes: int
     outputs: list[tuple[tuple[int, ...], DType, int]]
+    work: int
 
 
 class _Workspace:
@@ -162,16 +169,35 @@ class Region:
     def _call(
         self, plan: _Plan, work: _Workspace, start: int, count: int, bases: object, rounds: int = 1
     ) -> None:
-        steps, scratch = plan.address + 8 * start, work.address + plan.arena_bytes
-        board = POOL.borrow(self.threads)
+        table = plan.address
+        if plan.work * rounds < LONG_WORK * self.threads or not can_be_interrupted():
+            self._walk(table + 8 * start, count, plan, work, bases, rounds)
+        else:
+            own = plan.table.copy()
+            table = own.ctypes.data
+            call_interruptibly(
+                lambda: self._walk(own.ctypes.data + 8 * start, count, plan, work, bases, rounds),
+                lambda: self._cancel(own),
+            )
+        if work.status[0]:
+            arguments, lookup, index, size = work.status
+            start = (arguments - table) // 8 - STEP_HEADER
+            raise BadIndexError(self._planner.starts.index(start), lookup, index, size)
+
+    def _walk(
+        self, steps: int, count: int, plan: _Plan, work: _Workspace, bases: object, rounds: int
+    ) -> None:
+        scratch, board = work.address + plan.arena_bytes, POOL.borrow(self.threads)
         try:
             self._run(steps, count, bases, scratch, plan.scratch_bytes, board, rounds, self._bases)
         finally:
             POOL.give_back(self.threads, board)
-        if work.status[0]:
-            arguments, lookup, index, size = work.status
-            start = (arguments - plan.address) // 8 - STEP_HEADER
-            raise BadIndexError(self._planner.starts.index(start), lookup, index, size)
+
+    def _cancel(self, table: Array) -> None:
+        """Each task reads its function from the table. Later steps go first, so that no kernel
+        runs on the results of one that was cut short."""
+        for start in reversed(self._planner.starts):
+            table[start] = load_dispatcher().addresses["nothing"]
 
 
 def _new_array(shape: tuple[int, ...], dtype: DType, size: int) -> Array:
@@ -213,8 +239,9 @@ class _Planner:
         self.cells, self.slots = np.array(refer(cells), np.intp), refer(layout.slots)
         self.scratch = set(refer([0, *(step.scratch_bytes for step in layout.steps)]))
         self.outputs = [(dtype, refer(shape)) for dtype, shape in layout.outputs]
+        (self.work,) = refer([layout.work])
         self.symbols: list[Atom] = sorted(dims.symbols_of(numbers) - THREADS.symbols)
-        self.evaluate = dims.evaluator([*self.symbols, *THREADS.symbols], list(numbers))
+        self.evaluate = evaluator([*self.symbols, *THREADS.symbols], list(numbers))
 
     def plan(self, sizes: tuple[int, ...]) -> _Plan:
         values = self.evaluate((*sizes, self.threads))
@@ -230,5 +257,6 @@ class _Planner:
         for dtype, numbers in self.outputs:
             shape = tuple(values[number] for number in numbers)
             outputs.append((shape, dtype, dtype.itemsize * int(np.prod(shape, dtype=object))))
-        scratch = -(-max(values[number] for number in self.scratch) // _PAGE) * _PAGE
-        return _Plan(table, table.ctypes.data, -(-offsets[-1] // _PAGE) * _PAGE, scratch, outputs)
+        scratch = dims.round_up(max(values[number] for number in self.scratch), _PAGE)
+        arena = dims.round_up(offsets[-1], _PAGE)
+        return _Plan(table, table.ctypes.data, arena, scratch, outputs, values[self.work])

@@ -23,16 +23,12 @@ from fusewright.kernels.kernel import Kernel
 from fusewright.ops.fused import is_group
 from fusewright.passes.pipeline import Context
 from fusewright.runtime.arena import Lifetime, plan_arena
+from fusewright.runtime.image import KernelInfo
 from fusewright.runtime.memory import ALIGNMENT, allocate
 from fusewright.runtime.region import Base, Layout, Place, Step
 
-
-@dataclass(frozen=True)
-class KernelInfo:
-    node: Node
-    flops: Size
-    lookups: tuple[Node, ...]
-    """The Gather nodes whose indices the kernel checks, reading the outer graph's values."""
+WORK_PER_ELEMENT = 100
+"""What making an element in memory may cost, in operations of a matrix product."""
 
 
 @dataclass(frozen=True)
@@ -64,13 +60,14 @@ def _gather_weights(constants: Mapping[Value, DType]) -> tuple[Array, dict[Value
     offsets, end = {}, 0
     for value, dtype in constants.items():
         offsets[value] = end
-        end += -(-dims.static([value.size])[0] * dtype.itemsize // ALIGNMENT) * ALIGNMENT
+        end += dims.round_up(dims.static([value.size])[0] * dtype.itemsize, ALIGNMENT)
     block = allocate(end)
     for value, offset in offsets.items():
         home: Array = np.ndarray(dims.static(value.shape), constants[value], block, offset)
         home[...] = value.data
         home.flags.writeable = False
-        if not value.name and home.dtype == value.dtype:  # A pass made it: keep one copy only.
+        derived = not value.name or value.origin is not None
+        if derived and home.dtype == value.dtype:  # A pass made it: keep one copy only.
             value.data = value.known = home
     return block, offsets
 
@@ -182,7 +179,9 @@ class _RegionCompiler:
             return Step(w.symbol, w.kernel.tasks, w.kernel.scratch_bytes, arguments)
 
         outputs = tuple((value.dtype, value.shape) for value in self.exported)
-        layout = Layout(tuple(map(step_of, self.written)), tuple(slots), len(inputs), outputs)
+        costs = (w.kernel.flops + WORK_PER_ELEMENT * w.result.size for w in self.written)
+        work = dims.from_terms(term for cost in costs for term in dims.terms_of(cost))
+        layout = Layout(tuple(map(step_of, self.written)), tuple(slots), len(inputs), outputs, work)
         routines = frozenset(name for w in self.written for name in w.kernel.routines)
         infos = tuple(w.info for w in self.written)
         return Compiled(self.module, routines, layout, weights, tuple(inputs), infos)

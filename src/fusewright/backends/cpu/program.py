@@ -7,13 +7,13 @@ import functools
 import itertools
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from fusewright.backends.cpu.compiler import KernelInfo, compile_region
+from fusewright.backends.cpu.compiler import compile_region
 from fusewright.backends.cpu.recurrence import run_scan
 from fusewright.backends.cpu.support import is_native
 from fusewright.codegen.targets import Target
@@ -21,11 +21,13 @@ from fusewright.errors import IndexRangeError, ModelError
 from fusewright.ir import dims
 from fusewright.ir.dims import Atom
 from fusewright.ir.graph import Graph, Node, Value
-from fusewright.ir.guards import Guard
+from fusewright.ir.guards import Guard, GuardSet
 from fusewright.ir.text import show_shape
-from fusewright.ops.evaluator import GuardError, Sizes, input_sizes, locate, run_node
+from fusewright.ops.evaluator import Sizes, input_sizes, locate, run_node
 from fusewright.passes.pipeline import Context
+from fusewright.runtime.image import Image, KernelInfo, RegionImage
 from fusewright.runtime.loader import Library
+from fusewright.runtime.pool import load_dispatcher
 from fusewright.runtime.region import PLANS_KEPT, BadIndexError, Region
 
 Body: TypeAlias = Callable[[Sequence[Any], Mapping[Atom, int]], list[Any]]
@@ -46,17 +48,9 @@ class _Guards:
     """Checks guards once for each combination of their symbols' values."""
 
     def __init__(self, guards: Sequence[Guard]) -> None:
-        sides = [size for guard in guards for size in (guard.left, guard.right)]
-        self._symbols = symbols = sorted(dims.symbols_of(sides))
-        evaluate = dims.evaluator(symbols, sides)
-
-        def check(values: tuple[int, ...]) -> None:
-            numbers = evaluate(values)
-            for guard, left, right in zip(guards, numbers[::2], numbers[1::2], strict=True):
-                if not guard.holds(left, right):
-                    raise GuardError(guard, left, right)
-
-        self._check = functools.lru_cache(PLANS_KEPT)(check)
+        together = GuardSet(guards)
+        self._symbols = together.symbols
+        self._check = functools.lru_cache(PLANS_KEPT)(together.check)
 
     def __call__(self, sizes: Sizes) -> None:
         self._check(tuple([sizes[atom] for atom in self._symbols]))
@@ -75,6 +69,8 @@ class _Stage:
 
 
 class Program:
+    """It generates its code, unless that is `stored`."""
+
     def __init__(
         self,
         graph: Graph,
@@ -82,8 +78,10 @@ class Program:
         threads: int,
         context: Context,
         compile_body: Callable[[Graph], Body],
+        stored: Image | None = None,
     ) -> None:
         self.graph, self.target, self._compile_body = graph, target, compile_body
+        self._typical = context.typical
         self._bodies: weakref.WeakKeyDictionary[Graph, Body] = weakref.WeakKeyDictionary()
         self._stages: list[_Stage] = []
         defined_at = {atom: i for i, node in enumerate(graph.nodes) for atom in node.defines}
@@ -93,16 +91,19 @@ class Program:
             due.setdefault(graph.nodes[last] if last >= 0 else None, []).append(guard)
         self._guards = _Guards(due[None]) if None in due else None
 
-        for native, run in itertools.groupby(graph.nodes, is_native):
-            nodes = list(run)
-            if native:
-                self._stages.append(self._region(nodes, threads, context))
+        for part in _loaded(stored) if stored else _generated(graph, target, context):
+            if not isinstance(part, Node):
+                self._stages.append(_native_stage(*part, threads, context))
                 continue
-            for node in nodes:
-                guards = _Guards(due[node]) if node in due else None
-                self._stages.append(_Stage(node.inputs, node.outputs, node=node, guards=guards))
-                for body in (attr for attr in node.attrs.values() if isinstance(attr, Graph)):
-                    self._bodies[body] = compile_body(body)
+            guards = _Guards(due[part]) if part in due else None
+            self._stages.append(_Stage(part.inputs, part.outputs, node=part, guards=guards))
+            for body in _bodies_of(part):
+                inner = stored and stored.bodies[body]
+                self._bodies[body] = (
+                    Program(inner.graph, target, threads, context, compile_body, inner)
+                    if inner
+                    else compile_body(body)
+                )
 
         results = list(graph.outputs.values())
         last_read = {value: i for i, stage in enumerate(self._stages) for value in stage.inputs}
@@ -112,15 +113,19 @@ class Program:
         fresh = {value for stage in self._stages if stage.region for value in stage.outputs}
         self._results = [(v, v in fresh and v not in results[:i]) for i, v in enumerate(results)]
 
-    def _region(self, nodes: list[Node], threads: int, context: Context) -> _Stage:
-        inside = set(nodes)
-        made = (value for node in nodes for value in node.outputs)
-        exported = [value for value in made if not inside.issuperset(self.graph.users[value])]
-        compiled = compile_region(nodes, exported, self.target, context)
-        library = Library.of(compiled.module, compiled.routines)
-        region = Region(compiled.layout, library, compiled.weights, threads)
-        region.warm_up(tuple(context.estimate(atom.dim) for atom in region.symbols))
-        return _Stage(compiled.inputs, tuple(exported), region, compiled.kernels)
+    def image(self) -> Image:
+        """What `stored` takes."""
+        stages: list[RegionImage | Node] = []
+        bodies = {}
+        for s in self._stages:
+            if region := s.region:
+                parts = region.weights, region.library.code, region.layout
+                stages.append(RegionImage(*parts, s.inputs, s.outputs, s.kernels))
+            elif s.node:
+                stages.append(s.node)
+                bodies |= {g: cast(Program, self._bodies[g]).image() for g in _bodies_of(s.node)}
+        dispatcher = load_dispatcher().code
+        return Image(tuple(stages), bodies, self.graph, self.target, self._typical, dispatcher)
 
     def __call__(
         self,
@@ -172,7 +177,7 @@ class Program:
             results = run_node(self.graph, stage.node, arrays, sizes, self._run_body)
         if stage.guards:
             stage.guards(sizes)
-        _check_types(f"{stage.node.label} gave", stage.outputs, results, sizes)
+        _check_types(stage.node, stage.outputs, results, sizes)
         if timings is not None:
             timings.append(Timing(stage.node, native, time.perf_counter() - began, 0))
         return results
@@ -206,18 +211,52 @@ class Program:
         program = self._bodies.get(body)
         if program is None:
             program = self._bodies[body] = self._compile_body(body)
-        _check_types(
-            "A nested graph was given", body.inputs, inputs, input_sizes(body, inputs, outer)
-        )
+        _check_types(None, body.inputs, inputs, input_sizes(body, inputs, outer))
         return program(inputs, outer)
 
 
-def _check_types(what: str, values: Sequence[Value], arrays: Sequence[Any], sizes: Sizes) -> None:
+_Part: TypeAlias = tuple[RegionImage, Library] | Node
+
+
+def _generated(graph: Graph, target: Target, context: Context) -> Iterator[_Part]:
+    for native, run in itertools.groupby(graph.nodes, is_native):
+        if not native:
+            yield from run
+            continue
+        nodes = list(run)
+        inside = set(nodes)
+        made = (value for node in nodes for value in node.outputs)
+        exported = tuple(value for value in made if not inside.issuperset(graph.users[value]))
+        c = compile_region(nodes, exported, target, context)
+        library = Library.of(c.module, c.routines)
+        yield RegionImage(c.weights, library.code, c.layout, c.inputs, exported, c.kernels), library
+
+
+def _loaded(image: Image) -> Iterator[_Part]:
+    load_dispatcher(image.dispatcher)
+    for part in image.stages:
+        yield part if isinstance(part, Node) else (part, Library(part.code))
+
+
+def _native_stage(image: RegionImage, library: Library, threads: int, context: Context) -> _Stage:
+    region = Region(image.layout, library, image.weights, threads)
+    region.warm_up(tuple(context.estimate(atom.dim) for atom in region.symbols))
+    return _Stage(image.inputs, image.outputs, region, image.kernels)
+
+
+def _bodies_of(node: Node) -> list[Graph]:
+    return [attr for attr in node.attrs.values() if isinstance(attr, Graph)]
+
+
+def _check_types(
+    maker: Node | None, values: Sequence[Value], arrays: Sequence[Any], sizes: Sizes
+) -> None:
     """Kernels trust their types, so what comes from NumPy or another engine is checked."""
     for value, array in zip(values, arrays, strict=True):
         if value.ranked and value.dtype != object:
             shape = tuple([n if type(n) is int else dims.evaluate(n, sizes) for n in value.shape])
             if array.shape != shape or array.dtype != value.dtype:
+                what = f"{maker.label} gave" if maker else "A nested graph was given"
                 raise ModelError(
                     f"{what} {array.dtype}{show_shape(array.shape)}, where the model's types "
                     f"call for {value.dtype}{show_shape(shape)}."
