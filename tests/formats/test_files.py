@@ -11,6 +11,7 @@ import fusewright as fw
 from fusewright import formats
 from fusewright.formats import onnx_writer
 from tests.formats.models import Fixed, assert_same, floats, in_onnxruntime, parse, run, single
+from tests.formats.paddle import handmade
 
 rng = np.random.default_rng(0)
 WEIGHTS = floats(rng, 40, 50)
@@ -142,3 +143,35 @@ def test_a_fused_graph_is_saved_as_standard_onnx():
     saved = formats.to_onnx(fw.compile(model).graph)
     onnx.checker.check_model(saved, full_check=True)
     assert_same(in_onnxruntime(saved, feed), in_onnxruntime(model, feed))
+
+
+STAND_INS = {
+    "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n",
+    "HTML page": b"\xef\xbb\xbf\r\n<!-- mirror --><html>" + b" " * WEIGHTS.nbytes,
+    "server's reply": b'<?xml version="1.0"?><Error><Code>AccessDenied</Code></Error>',
+}
+
+
+@pytest.mark.parametrize("what", STAND_INS)
+def test_a_stand_in_for_any_of_a_models_files_is_named(split, tmp_path, what):
+    """The page is as long as the weights, and would read as numbers."""
+    program, params = handmade.write(tmp_path)
+    for source, file in (
+        (split, split.parent / "weights"),
+        (tmp_path, params),
+        (tmp_path, program),
+    ):
+        file.write_bytes(STAND_INS[what])
+        with pytest.raises(fw.FusewrightError, match=f"{file.name}' is an? {what}"):
+            fw.load(source)
+    program.rename(program.with_suffix(".json"))
+    with pytest.raises(fw.FusewrightError, match=f"inference.json' is an? {what}"):
+        fw.load(tmp_path)
+
+
+def test_a_snapshot_of_links_into_a_cache_loads(split, tmp_path):
+    (snapshot := tmp_path / "snapshots" / "main").mkdir(parents=True)
+    for number, file in enumerate(list(split.parent.iterdir())):
+        file.rename(file.with_name(f"blob{number}"))
+        (snapshot / file.name).symlink_to(f"../../model/blob{number}")
+    assert_same(run(fw.load(snapshot), FEED), EXPECTED)

@@ -31,6 +31,10 @@ class Value:
     node: Node | None = None
     origin: int | None = None
     """For a folded constant: the number of elements of the largest stored one behind it."""
+    made_by: Node | None = None
+    """For a constant that a reader rearranged: the node that makes it of the stored one."""
+    literal: bool = False
+    """Whether a constant is part of the model's program, and not one of its stored weights."""
 
     @property
     def rank(self) -> int:

@@ -14,6 +14,8 @@ MAX_SPARSE_ELEMENTS = 1 << 28
 """Of a sparse weight, which is made dense as it is read."""
 MAX_FUNCTION_NODES = 200_000
 """How many nodes the calls of a model's own functions may add to it."""
+MAX_EXPANSION = 10_000
+"""How many nodes one op of a model may be read as."""
 MAX_NESTING = 32
 """Of the bodies of If, Loop and Scan within each other."""
 MAX_CONVERSIONS = 10_000

@@ -75,7 +75,8 @@ def _clip(
 
 @converts("Identity", unranked=True)
 def _identity(b: Context, x: Value) -> Value:
-    return x
+    """Exporters store equal vectors once, and name the others so. Training must tell them apart."""
+    return b.constant(x.data) if x.data is not None and x.rank == 1 and not x.literal else x
 
 
 @converts("Dropout")
@@ -115,4 +116,4 @@ def _constant(b: Context, **attrs: Any) -> Value:
     b.require(len(attrs) == 1, "it must have exactly one value")
     ((name, value),) = attrs.items()
     kinds = {"value_int": np.int64, "value_float": np.float32, "value_string": object}
-    return b.constant(value, kinds.get(name.removesuffix("s")))
+    return compose.literal(b, value, kinds.get(name.removesuffix("s")))

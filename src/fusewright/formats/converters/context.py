@@ -20,7 +20,13 @@ from fusewright.ir.builder import KNOWN_LIMIT, Builder, Operand
 from fusewright.ir.dims import Dim, Shape, Size
 from fusewright.ir.graph import Value
 from fusewright.ir.guards import Checks
-from fusewright.ir.limits import MAX_CONVERSIONS, MAX_ELEMENTS, MAX_NESTING, LimitError
+from fusewright.ir.limits import (
+    MAX_CONVERSIONS,
+    MAX_ELEMENTS,
+    MAX_EXPANSION,
+    MAX_NESTING,
+    LimitError,
+)
 from fusewright.ir.op import Array, Op
 
 MICROSOFT = "com.microsoft"
@@ -83,6 +89,8 @@ class Context(Builder):
         self.wanted: list[bool] = []
         """For each output of the node, whether the model names it."""
         self._bound: dict[Value, Array] = {}
+        self._spelling, self._spelling_from = self.names, 0
+        """The names of the node that is being converted, and where its own nodes start."""
         self._depth: int = outer._depth + 1 if outer else 0
         self._conversions: Iterator[int] = (
             outer._conversions if outer and outer._depth else itertools.count()
@@ -92,6 +100,7 @@ class Context(Builder):
 
     def ops(self, op: Op | str, /, *inputs: Operand, **attrs: Any) -> tuple[Value, ...]:
         """A result that can be larger than the inputs gets a guard on its size."""
+        self._count_node()
         results = super().ops(op, *inputs, **attrs)
         shapes = [x.shape for x in inputs if isinstance(x, Value)]
         for shape in (value.shape for value in results if value.shape not in shapes):
@@ -101,6 +110,12 @@ class Context(Builder):
                 checks.at_most(size, MAX_ELEMENTS, "the number of elements in its result")
                 self.keep(checks)
         return results
+
+    def _count_node(self) -> None:
+        if self._spelling is not self.names:
+            self._spelling, self._spelling_from = self.names, len(self.nodes)
+        if len(self.nodes) - self._spelling_from > MAX_EXPANSION:
+            raise LimitError(f"{self.check.where} expands to over {MAX_EXPANSION:,} nodes")
 
     @property
     def check(self) -> Checks:
@@ -114,11 +129,6 @@ class Context(Builder):
     def equal(self, got: Size, expected: Size, what: str) -> None:
         checks = self.check
         checks.equal(got, expected, what)
-        self.keep(checks)
-
-    def at_least(self, got: Size, least: Size, what: str) -> None:
-        checks = self.check
-        checks.size(got - least, what)
         self.keep(checks)
 
     def wants(self, output: int) -> bool:

@@ -17,12 +17,16 @@ from fusewright.ops.resize import filter_weights
 _OFFSETS = {"nearest": (0,), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}
 
 
-def _reflected(b: Context, at: Value, size: Size, align_corners: int) -> Value:
-    """`at`, folded back at the centres of the end pixels or at their outer edges."""
-    low = 0 if align_corners else -0.5
-    span = b.sizes(dims.maximum(size - align_corners, 1), at.dtype)
+def mirrored(b: Context, at: Value, low: float, span: Value) -> Value:
+    """`at`, folded back at `low` and `low + span` until it lies between them."""
     phase = b.Mod(b.Abs(b.Sub(at, low)), b.Mul(span, 2), fmod=1)
     return b.Add(b.Sub(span, b.Abs(b.Sub(phase, span))), low)
+
+
+def _reflected(b: Context, at: Value, size: Size, align_corners: int) -> Value:
+    """`at`, folded back at the centres of the end pixels or at their outer edges."""
+    span = b.sizes(dims.maximum(size - align_corners, 1), at.dtype)
+    return mirrored(b, at, 0 if align_corners else -0.5, span)
 
 
 def _taps(

@@ -22,6 +22,7 @@ from fusewright.formats.paddle.converters.registry import (
 from fusewright.ir import dims
 from fusewright.ir.dims import Dim, Size
 from fusewright.ir.graph import Value
+from fusewright.ir.limits import MAX_EXPANSION
 from fusewright.ops import compose
 from fusewright.ops.movement import replaced
 
@@ -95,6 +96,7 @@ def _split(
 ) -> list[Value]:
     along = axis_of(b, axis, x.rank)
     size = x.shape[along]
+    b.require(num <= MAX_EXPANSION, f"it makes over {MAX_EXPANSION:,} parts")
     lengths = integers(b, sections, -1) or [size // num] * num
     lengths = [size - sum(lengths) - 1 if length == -1 else length for length in lengths]
     b.equal(sum(lengths), size, "the sum of the parts")

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusewright.formats.converters.context import Context
+from fusewright.formats.converters.grid_sample import mirrored
 from fusewright.formats.paddle.converters.registry import (
     Given,
     Tensors,
@@ -76,13 +77,6 @@ def _interpolate(
     return channels_first(b, x, data_format, resize)
 
 
-def _folded(b: Context, where: Value, low: float, high: Value) -> Value:
-    """`where`, mirrored at `low` and `high` until it lies between them."""
-    span = b.Max(b.Sub(high, low), 1e-30)
-    phase = b.Mod(b.Abs(b.Sub(where, low)), b.Mul(span, 2), fmod=1)
-    return b.Add(b.Sub(span, b.Abs(b.Sub(phase, span))), low)
-
-
 def _neighbours(
     b: Context, unit: Value, size: Size, mode: str, padding_mode: str, align_corners: bool
 ) -> list[tuple[Value, Value]]:
@@ -90,7 +84,7 @@ def _neighbours(
     last, margin = scalar(b, size - 1, unit.dtype), 0 if align_corners else 0.5
     where = b.Sub(b.Mul(b.Mul(b.Add(unit, 1), 0.5), b.Add(last, 2 * margin)), margin)
     if padding_mode == "reflection":
-        where = _folded(b, where, -margin, b.Add(last, margin))
+        where = mirrored(b, where, -margin, b.Max(b.Add(last, 2 * margin), 1e-30))
     if padding_mode != "zeros":
         where = b.Clip(where, 0, last)
     below = b.Round(where) if mode == "nearest" else b.Floor(where)
