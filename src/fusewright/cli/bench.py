@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
 from functools import partial
 from typing import Annotated, Any, TypeAlias
 
@@ -13,10 +12,11 @@ from typer import Exit, Option
 from fusewright.backends.cpu import CpuBackend
 from fusewright.backends.peer import Peer, Session, exported
 from fusewright.cli import options, terminal
+from fusewright.cli.bench_results import OURS, show_results
 from fusewright.cli.inputs import describe_made_up, gather_inputs
-from fusewright.cli.profile import profile as profile_kernels
-from fusewright.cli.profile import show_profile
-from fusewright.cli.terminal import counted, show_bytes, show_seconds
+from fusewright.cli.profile import show_profile, take_profile
+from fusewright.cli.report import HtmlFile, require_page_path
+from fusewright.cli.report.bench import bench_page
 from fusewright.cli.timing import (
     Times,
     find_peer,
@@ -27,14 +27,12 @@ from fusewright.cli.timing import (
     timed,
 )
 from fusewright.engine.compiler import compile, thread_count
-from fusewright.errors import FusewrightError
+from fusewright.errors import FusewrightError, InputError
 from fusewright.formats.sources import load, onnx_path
 from fusewright.ir.graph import Graph
-from fusewright.runtime.peak import peak_flops
 from fusewright.scan.compare import compare_all
 from fusewright.scan.rounding import Rounding
-
-OURS = "fusewright"
+from fusewright.scan.verification import usual_rtol
 
 Figures: TypeAlias = dict[str, Any]
 
@@ -73,6 +71,7 @@ def bench(
     passes: options.Passes = None,
     skip: options.Skip = None,
     seed: options.Seed = 0,
+    html: HtmlFile = None,
     json: options.Json = False,
 ) -> None:
     """Compile a model, check it against the reference, and time it.
@@ -81,10 +80,14 @@ def bench(
     Examples:
       fusewright bench hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
       fusewright bench model.onnx --shape x=8x3x224x224 --vs onnxruntime,openvino --profile
+      fusewright bench model.onnx --vs onnxruntime --html report.html
     """
     runner = options.parse_backend(backend, keep_out, min_subgraph_size)
     count = thread_count(threads)
-    rtol = rtol if rtol is not None else 1e-2 if precision == "fp16" else 1e-4
+    rtol = usual_rtol(precision) if rtol is None else rtol
+    require_page_path(html, model)
+    if profile and not isinstance(runner, CpuBackend):
+        raise InputError("This back end has no kernels to profile. Use --backend cpu.")
     with terminal.progress(f"Loading {model}") as step:
         peers = {name: find_peer(name) for name in options.names(vs)}
         graph, load_seconds = timed(lambda: load(model))
@@ -105,9 +108,9 @@ def bench(
         outputs, first_seconds = timed(lambda: engine.run(inputs))
         memory = peak_memory()  # Before the reference and the peers add theirs.
         kernels = None
-        if profile:
+        if profile or html:
             step("Profiling")
-            kernels = profile_kernels(engine, inputs, seconds)
+            kernels = take_profile(engine, inputs, count, seconds)
 
         step("Checking against the reference")
         reference = compile(graph, shapes=shapes, backend="reference")
@@ -127,7 +130,6 @@ def bench(
                 calls[name] = partial(session, inputs)
         for name, times in race(calls, seconds, step).items():
             results[name] |= _figures(times)
-        peak = peak_flops(count) if profile else 0
 
     report: Figures = {
         "model": model,
@@ -145,13 +147,21 @@ def bench(
     }
     for result in filter(lambda result: "p50_ms" in result, results.values()):
         result["speedup"] = result["p50_ms"] / report["p50_ms"]
+    if html:
+        bench_page(report, graph, engine.graph, kernels).write(html)
     if json:
-        extra = {"peak_flops": peak, "kernels": list(map(asdict, kernels))} if kernels else {}
-        terminal.print_json(report | extra)
+        if profile and kernels:
+            report |= {
+                "peak_flops": kernels.peak,
+                "kernels": [k.as_json() for k in kernels.kernels],
+            }
+        terminal.print_json(report)
     else:
-        _show(report, describe_made_up(inputs, made_up) if made_up else "")
-        if kernels is not None:
-            show_profile(kernels, peak, top)
+        show_results(report, describe_made_up(inputs, made_up) if made_up else "")
+        if profile and kernels:
+            show_profile(kernels, top)
+        if html:
+            terminal.say(f"Wrote {html}.")
     if not report["ok"]:
         raise Exit(1)
 
@@ -195,49 +205,3 @@ def _figures(times: Times) -> Figures:
         "cpu_seconds": times.cpu_seconds,
         "cpu_seconds_per_run": times.cpu_seconds / runs,
     }
-
-
-def _show(report: Figures, note: str) -> None:
-    target = f" ({report['target']})" if report["target"] else ""
-    terminal.say(report["model"], "bold")
-    threads = counted(report["threads"], "thread")
-    terminal.say(f"Back end {report['backend']}{target}, {report['precision']}, {threads}.")
-    if note:
-        terminal.say(note)
-    terminal.say()
-
-    engines = {OURS: report} | {n: r for n, r in report["peers"].items() if "p50_ms" in r}
-    columns = ["p50", "p99", "CPU/run", "runs", "compile", "error"]
-    rows = [
-        [
-            name,
-            *(show_seconds(result[key] / 1e3) for key in ("p50_ms", "p99_ms")),
-            show_seconds(result["cpu_seconds_per_run"]),
-            f"{result['runs']:,}",
-            show_seconds(result["compile_seconds"]),
-            f"{result['relative_error']:.1e}",
-        ]
-        for name, result in engines.items()
-    ]
-    terminal.table(["engine", *columns], rows, numeric=columns)
-    terminal.say()
-    for name, result in report["peers"].items():
-        if "failure" in result:
-            terminal.say(result["failure"], "yellow")
-            continue
-        terminal.say(f"Fusewright runs at {result['speedup']:.2f}x the speed of {name}.")
-        for problem in result["problems"]:
-            terminal.say(f"{name} disagrees with the reference. {problem}", "yellow")
-    memory = report["peak_memory_bytes"]
-    terminal.say(
-        f"Loading took {show_seconds(report['load_seconds'])}, and the first run "
-        f"{show_seconds(report['first_run_seconds'])}."
-        + (f" Peak memory was {show_bytes(memory)}." if memory else "")
-    )
-    if report["problems"]:
-        terminal.say("FAILED: the outputs do not match the reference.", "bold red")
-        terminal.say("\n".join([*report["problems"], "`fusewright verify` looks for the cause."]))
-    elif report["ill_conditioned"]:
-        terminal.say("The outputs match the reference as far as rounding lets them.", "yellow")
-    else:
-        terminal.say("The outputs match the reference.", "green")

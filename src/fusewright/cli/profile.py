@@ -4,95 +4,143 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from fusewright.backends.cpu.program import Program, Timing
 from fusewright.cli import terminal
 from fusewright.engine.engine import Engine
-from fusewright.errors import InputError
 from fusewright.ir.graph import Node
 from fusewright.ops.fused import is_group
+from fusewright.runtime.peak import peak_flops
 
 LEAST_RUNS, MOST_RUNS = 3, 200
+FIGURES = ("time", "share", "GFLOP/s", "of peak")
+
+
+def parts(node: Node) -> tuple[Node, ...]:
+    """The nodes that were fused into `node`, or else itself."""
+    return node.attrs["body"].nodes if is_group(node) else (node,)
+
+
+def main_part(node: Node) -> Node:
+    """The part that a kernel is built around."""
+    return next((part for part in parts(node) if not part.op.formula and not part.op.index), node)
+
+
+def model_names(node: Node) -> tuple[str, ...]:
+    """The model's nodes that `node` stands for, those of its main part first."""
+    return tuple(dict.fromkeys((*main_part(node).names, *node.names)))
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """One step of a run, under the names of the model's nodes that it stands for."""
+    """One step of a run."""
 
-    nodes: tuple[str, ...]
-    op: str
-    ops: tuple[str, ...]
+    node: Node
     native: bool
     seconds: float
     flops: int
 
+    @property
+    def op(self) -> str:
+        return main_part(self.node).op.name
+
+    @property
+    def title(self) -> str:
+        first, *others = model_names(self.node) or ("(unnamed)",)
+        return f"{first} +{len(others)}" if others else first
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "nodes": model_names(self.node),
+            "op": self.op,
+            "ops": [part.op.name for part in parts(self.node)],
+            "native": self.native,
+            "seconds": self.seconds,
+            "flops": self.flops,
+        }
+
+
+@dataclass(frozen=True)
+class Profile:
+    kernels: list[Kernel]
+    """In execution order, each with its median time."""
+    seconds: float
+    peak: float
+    """The float32 operations that this machine does in a second, on as many threads."""
+
+    def of_peak(self, kernels: Iterable[Kernel]) -> float:
+        seconds, flops = _totals(kernels)
+        return flops / seconds / self.peak if seconds else 0
+
+    def figures(self, kernels: list[Kernel]) -> list[str]:
+        """The `FIGURES` of `kernels` together."""
+        (seconds, flops), used = _totals(kernels), self.of_peak(kernels)
+        speed = [f"{used * self.peak / 1e9:.1f}", f"{used:.0%}"] if flops else ["", ""]
+        return [terminal.show_seconds(seconds), f"{seconds / self.seconds:.1%}", *speed]
+
+    def by_op(self) -> list[tuple[str, list[Kernel]]]:
+        """The op that takes longest comes first."""
+        groups: dict[str, list[Kernel]] = {}
+        for kernel in self.kernels:
+            groups.setdefault(kernel.op, []).append(kernel)
+        return sorted(groups.items(), key=lambda item: -_totals(item[1])[0])
+
+    def slowest(self, count: int | None) -> list[Kernel]:
+        return sorted(self.kernels, key=lambda kernel: -kernel.seconds)[:count]
+
+
+def _totals(kernels: Iterable[Kernel]) -> tuple[float, int]:
+    figures = [(kernel.seconds, kernel.flops) for kernel in kernels]
+    return sum(seconds for seconds, _ in figures), sum(flops for _, flops in figures)
+
 
 def profile(engine: Engine, inputs: Mapping[str, Any], seconds: float) -> list[Kernel]:
-    """The median time of each step, in execution order."""
+    """The median time of each step, in execution order. Some back ends have no steps."""
     program = engine._executable
     if not isinstance(program, Program):
-        raise InputError("This back end has no kernels to profile. Use --backend cpu.")
+        return []
     arrays, deadline = engine._admission.admit(inputs), time.perf_counter() + seconds
     runs: list[list[Timing]] = []
     while len(runs) < LEAST_RUNS or (len(runs) < MOST_RUNS and time.perf_counter() < deadline):
         runs.append([])
         program(arrays, None, runs[-1])
     return [
-        _kernel(steps[0], statistics.median(step.seconds for step in steps))
-        for steps in zip(*runs, strict=True)
+        Kernel(step.node, step.native, statistics.median(s.seconds for s in steps), step.flops)
+        for step, steps in zip(runs[0], zip(*runs, strict=True), strict=True)
     ]
 
 
-def _kernel(step: Timing, seconds: float) -> Kernel:
-    parts: tuple[Node, ...] = step.node.attrs["body"].nodes if is_group(step.node) else (step.node,)
-    main = next((part for part in parts if not part.op.formula and not part.op.index), step.node)
-    names = tuple(dict.fromkeys((*main.names, *step.node.names)))
-    ops = tuple(part.op.name for part in parts)
-    return Kernel(names, main.op.name, ops, step.native, seconds, step.flops)
+def take_profile(
+    engine: Engine, inputs: Mapping[str, Any], threads: int, seconds: float = 1.0
+) -> Profile:
+    kernels = profile(engine, inputs, seconds)
+    return Profile(kernels, _totals(kernels)[0], peak_flops(threads))
 
 
-def show_profile(kernels: list[Kernel], peak: float, top: int) -> None:
-    total = sum(kernel.seconds for kernel in kernels)
-    if not total:
+def show_profile(profile: Profile, top: int) -> None:
+    if not profile.seconds:
         terminal.say("\nThe model runs no kernels.")
         return
-
-    def figures(group: list[Kernel]) -> list[str]:
-        seconds, flops = sum(k.seconds for k in group), sum(k.flops for k in group)
-        rate = flops / seconds if seconds else 0
-        speed = [f"{rate / 1e9:.1f}", f"{rate / peak:.0%}"] if flops else ["", ""]
-        return [terminal.show_seconds(seconds), f"{seconds / total:.1%}", *speed]
-
-    numeric = ["time", "share", "GFLOP/s", "of peak"]
-    by_op: dict[str, list[Kernel]] = {}
-    for kernel in kernels:
-        by_op.setdefault(kernel.op, []).append(kernel)
-    ranked = sorted(by_op.items(), key=lambda item: -sum(k.seconds for k in item[1]))
-    terminal.heading(f"Time by op. The measured peak is {peak / 1e9:.0f} GFLOP/s.")
+    groups = [*profile.by_op(), ("all", profile.kernels)]
+    terminal.heading(f"Time by op. The measured peak is {profile.peak / 1e9:.0f} GFLOP/s.")
     terminal.table(
-        ["op", "count", *numeric],
-        [[op, len(group), *figures(group)] for op, group in [*ranked, ("all", kernels)]],
-        numeric=["count", *numeric],
+        ["op", "count", *FIGURES],
+        [[op, len(group), *profile.figures(group)] for op, group in groups],
+        numeric=["count", *FIGURES],
     )
-
-    slowest = sorted(kernels, key=lambda kernel: -kernel.seconds)[: top or None]
+    slowest, count = profile.slowest(top or None), len(profile.kernels)
     terminal.heading(
-        f"The slowest {len(slowest)} of {len(kernels)} kernels. --top 0 shows all."
-        if len(slowest) < len(kernels)
+        f"The slowest {len(slowest)} of {count} kernels. --top 0 shows all."
+        if len(slowest) < count
         else "Time by kernel"
     )
     terminal.table(
-        ["node", "op", *numeric],
-        [[_title(kernel), kernel.op, *figures([kernel])] for kernel in slowest],
-        numeric=numeric,
+        ["node", "op", *FIGURES],
+        [[kernel.title, kernel.op, *profile.figures([kernel])] for kernel in slowest],
+        numeric=FIGURES,
         optional="op",
         shorten="node",
     )
-
-
-def _title(kernel: Kernel) -> str:
-    first, *others = kernel.nodes or ("(unnamed)",)
-    return f"{first} +{len(others)}" if others else first

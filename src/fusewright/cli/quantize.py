@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import re
 import runpy
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, TypeVar
 
 from typer import Exit, Option
 
 from fusewright import formats
-from fusewright.cli import datasets, options, terminal
+from fusewright.cli import datasets, images, options, terminal
+from fusewright.cli.report import HtmlFile, require_page_path
+from fusewright.cli.report.quantize import SAMPLES, quantize_page
 from fusewright.errors import InputError
 from fusewright.formats.atomic import require_writable
-from fusewright.formats.images import ImageReader
 from fusewright.ir.graph import Graph
 from fusewright.quant.quantizer import quantize_with_report
 from fusewright.quant.ranges import DEFAULT_METHOD, METHODS
@@ -40,16 +41,9 @@ def quantize(
             "May be repeated. Without data, only matrix products are quantized.",
         ),
     ] = None,
-    resize: Annotated[
-        str | None,
-        Option(metavar="HxW", help="The size of images, where the model does not fix it."),
-    ] = None,
-    mean: Annotated[
-        str | None, Option(metavar="R,G,B", help="Subtracted from pixels that run from 0 to 1.")
-    ] = None,
-    std: Annotated[
-        str | None, Option(metavar="R,G,B", help="What the pixels are then divided by.")
-    ] = None,
+    resize: images.Resize = None,
+    mean: images.Mean = None,
+    std: images.Std = None,
     calibration: Annotated[
         str, Option(metavar="METHOD", help=f"One of {', '.join(METHODS)}.")
     ] = DEFAULT_METHOD,
@@ -70,6 +64,7 @@ def quantize(
         ),
     ] = None,
     threads: options.Threads = None,
+    html: HtmlFile = None,
     json: options.Json = False,
 ) -> None:
     """Make an int8 model, and say what was chosen for each layer.
@@ -82,6 +77,7 @@ def quantize(
     """
     if output:
         require_writable(output)
+    require_page_path(html, model, output, *(data or ()))
     files, scorer = datasets.list_files(data or ()), _load_metric(metric) if metric else None
     try:
         with terminal.progress(f"Loading {model}") as step:
@@ -92,7 +88,7 @@ def quantize(
                     yield item
 
             graph = formats.load(model)
-            reader = _image_reader(graph, files, resize, mean, std)
+            reader = images.image_reader(graph, files, resize, mean, std)
             samples = datasets.read_samples(graph, counting(files, "Reading files"), reader)
             result, report = quantize_with_report(
                 graph, samples if data else None, max_drop, scorer, calibration, threads, counting
@@ -100,6 +96,14 @@ def quantize(
             if output:
                 step(f"Writing {output}")
                 formats.save(result, output)
+            before, after = _weight_bytes(graph), _weight_bytes(result)
+            if html:
+                spread = files[:: max(len(files) // SAMPLES, 1)]
+                some = list(islice(datasets.read_samples(graph, spread, reader), SAMPLES))
+                page = quantize_page(
+                    report, model, graph, result, (before, after), some, threads, step
+                )
+                page.write(html)
     except BudgetError as error:
         if json:
             terminal.print_json({"ok": False, "problem": str(error), "file": None})
@@ -107,43 +111,20 @@ def quantize(
             terminal.say(f"{error} Nothing was written.", "red")
         raise Exit(1) from None
 
-    before, after = _weight_bytes(graph), _weight_bytes(result)
     if json:
         sizes = {"weight_bytes_before": before, "weight_bytes_after": after}
         terminal.print_json({"ok": True, **asdict(report), **sizes, "file": output})
         return
     terminal.say(str(report))
-    written = f"Wrote {output}." if output else "Nothing was written. Name a file with -o."
     terminal.say(f"Weights: {terminal.show_bytes(before)}, now {terminal.show_bytes(after)}.")
-    terminal.say(written)
+    if html:
+        terminal.say(f"Wrote {html}.")
+    missing = "The model was not written." if html else "Nothing was written."
+    terminal.say(f"Wrote {output}." if output else f"{missing} Name a file with -o.")
 
 
 def _weight_bytes(graph: Graph) -> int:
     return sum(value.data.nbytes for value in graph.constants if value.data is not None)
-
-
-def _image_reader(
-    graph: Graph, files: Sequence[Path], resize: str | None, mean: str | None, std: str | None
-) -> ImageReader | None:
-    if not any(map(datasets.is_image, files)):
-        if resize or mean or std:
-            raise InputError("--resize, --mean and --std are for images, and --data names none.")
-        return None
-    inputs = datasets.required_inputs(graph)
-    if len(inputs) != 1:
-        raise InputError(f"Images can fill one input, but the model has {inputs}. Give .npz files.")
-    sides = re.fullmatch(r"([0-9]{1,5})(?:[x,]([0-9]{1,5}))?", resize or "")
-    if resize and not sides:
-        raise InputError(f"--resize {resize!r}: write a height and a width, like 224x224.")
-    size = (int(sides[1]), int(sides[2] or sides[1])) if sides else None
-    return ImageReader(inputs[0], size, _numbers("--mean", mean, 0), _numbers("--std", std, 1))
-
-
-def _numbers(option: str, text: str | None, default: float) -> list[float]:
-    try:
-        return [default] if text is None else [float(word) for word in options.names([text])]
-    except ValueError:
-        raise InputError(f"{option} {text!r}: write numbers, like 0.5 or 0.5,0.4,0.3.") from None
 
 
 def _load_metric(text: str) -> Metric:

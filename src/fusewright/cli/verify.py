@@ -10,6 +10,11 @@ from typer import Exit, Option
 
 from fusewright.cli import options, terminal
 from fusewright.cli.inputs import describe_made_up, gather_inputs
+from fusewright.cli.profile import take_profile
+from fusewright.cli.report import HtmlFile, require_page_path
+from fusewright.cli.report.page import input_facts
+from fusewright.cli.report.verify import verify_page
+from fusewright.engine.compiler import thread_count
 from fusewright.scan.program import Config, Program
 from fusewright.scan.verification import Verification, usual_rtol
 
@@ -43,6 +48,7 @@ def verify(
         ),
     ] = None,
     seed: options.Seed = 0,
+    html: HtmlFile = None,
     json: options.Json = False,
 ) -> None:
     """Check that the compiled model is still the same model, and if not, find out why.
@@ -51,6 +57,7 @@ def verify(
     Example:
       fusewright verify model.onnx --input x=image.npy --against onnxruntime
     """
+    require_page_path(html, model, against)
     with terminal.progress(f"Loading {model}") as step:
         program = Program(model, [])
         shapes = options.parse_shapes(program.graph, shape)
@@ -67,7 +74,18 @@ def verify(
             rtol=usual_rtol(precision) if rtol is None else rtol,
         )
         program = program.with_feeds([inputs, *later])
-        report = Verification(program, config, against, output, step).report()
+        verification = Verification(program, config, against, output, step)
+        report = verification.report()
+        if html:
+            step("Profiling")
+            trial, count = verification.trial, thread_count(threads)
+            engine = None if trial.error else trial.engine
+            facts = [
+                f"Back end {backend}, {precision}, {terminal.counted(count, 'thread')}",
+                *input_facts({name: array.shape for name, array in inputs.items()}, made_up),
+            ]
+            profile = take_profile(engine, inputs, count) if engine else None
+            verify_page(report, model, facts, program.graph, trial.graph, profile).write(html)
     if json:
         terminal.print_json({"ok": report.ok, **asdict(report), "random_inputs": made_up})
     else:
@@ -83,5 +101,7 @@ def verify(
             terminal.table(columns, rows, numeric=columns[1:])
             terminal.say()
         terminal.say("\n".join(report.explanation()), "green" if report.ok else "red")
+        if html:
+            terminal.say(f"Wrote {html}.")
     if not report.ok:
         raise Exit(1)

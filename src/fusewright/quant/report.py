@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fusewright.ir.text import printable
@@ -34,30 +35,39 @@ class Report:
     calibration_samples: int
     budget: Budget | None
 
-    def __str__(self) -> str:
-        """Layers with the same reason share a line."""
-        quantized = sum(choice.precision == "int8" for choice in self.layers)
+    def headline(self) -> str:
         source = f"{self.calibration} calibration on {_samples(self.calibration_samples)}"
-        lines = [
-            f"{quantized} of {len(self.layers)} layers are int8 "
+        return (
+            f"{self._quantized} of {len(self.layers)} layers are int8 "
             f"({source if self.calibration else 'no calibration'})."
-        ]
+        )
+
+    def reasons(self) -> Iterator[str]:
+        """Layers with the same reason share a line."""
         counts = Counter((choice.precision, choice.reason) for choice in self.layers)
         first = {(c.precision, c.reason): c.name for c in reversed(self.layers)}
         for key in sorted(counts, key=lambda key: key[0] != "int8"):
             others = f" and {counts[key] - 1} more" if counts[key] > 1 else ""
-            lines.append(f"  {key[0]:5} {first[key]}{others}: {key[1]}")
+            yield f"  {key[0]:5} {first[key]}{others}: {key[1]}"
+
+    def accuracy(self) -> Iterator[str]:
         if budget := self.budget:
-            lines.append(
+            yield (
                 f"The drop on {_samples(budget.held_out_samples)} held out is {budget.drop:.3g}, "
                 f"within max_drop={budget.max_drop:g}."
             )
             if budget.drop_before_search > budget.max_drop:
-                lines.append(f"Before the search it was {budget.drop_before_search:.3g}.")
-            lines.append(f"Measured by {budget.measure}.")
-        elif quantized:
-            lines.append("Accuracy was not measured. Give data and max_drop to hold a budget.")
-        return "\n".join(map(printable, lines))
+                yield f"Before the search it was {budget.drop_before_search:.3g}."
+            yield f"Measured by {budget.measure}."
+        elif self._quantized:
+            yield "Accuracy was not measured. Give data and max_drop to hold a budget."
+
+    @property
+    def _quantized(self) -> int:
+        return sum(choice.precision == "int8" for choice in self.layers)
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, (self.headline(), *self.reasons(), *self.accuracy())))
 
 
 def _samples(count: int) -> str:

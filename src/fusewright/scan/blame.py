@@ -95,7 +95,7 @@ class Kernels:
     """Runs stretches of the executed graph's nodes on the back end."""
 
     def __init__(self, trial: Trial, judge: Judge) -> None:
-        self.trial, self.graph = trial, trial.stages[-1][1]
+        self.trial, self.graph = trial, trial.graph
         self.backend = find_backend(trial.config.backend)
         self.values, self.sizes = trace(self.graph, in_order(self.graph, judge.feed))
 

@@ -34,10 +34,16 @@ class Trial:
     verdict: Verdict = "ok"
     problem: str = ""
     error: Exception | None = None
+    engine: Engine | None = None
 
     @property
     def failed(self) -> bool:
         return self.verdict not in ("ok", "rounding")
+
+    @property
+    def graph(self) -> Graph:
+        """As the last pass that finished left it."""
+        return self.stages[-1][1]
 
     def compile(self) -> Engine:
         """As `fusewright.compile` does, but noting the graph after each pass."""
@@ -54,7 +60,8 @@ class Trial:
             skip=config.skip,
             context=self.context,
         )
-        return Engine(graph, backend.prepare(graph, threads=threads, context=self.context))
+        self.engine = Engine(graph, backend.prepare(graph, threads=threads, context=self.context))
+        return self.engine
 
     def open(self) -> Callable[[Feed], dict[str, Any]]:
         """What runs the program in this configuration."""
@@ -68,7 +75,7 @@ class Trial:
 
     def _observe(self, name: str, graph: Graph) -> None:
         """A pass that counts no rewrites of its own has fired if it changed the listing."""
-        before = self.stages[-1][1]
+        before = self.graph
         silent = any(step.name == name and not step.rewrites for step in self.context.passes)
         if silent and graph is not before and str(graph) != str(before):
             self.context.fired[name] += 1
@@ -133,7 +140,7 @@ class Judge:
 
 
 def _unmet_expectation(trial: Trial, under_test: Sequence[str]) -> str:
-    config, executed = trial.config, trial.stages[-1][1]
+    config, executed = trial.config, trial.graph
     if config.ops is not None:
         tested = {name.partition(".")[0] for name in under_test}
         stages = [stage for stage in trial.stages if stage[0] in tested]

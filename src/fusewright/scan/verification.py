@@ -98,6 +98,7 @@ class Verification:
         say: Callable[[str], None] = lambda text: None,
     ) -> None:
         self.program, self.config, self.say = program, config, say
+        self.trial = Trial(program, config)
         self.out = Path(out or default_folder())
         self.saved: list[Feed] | None = None
         self.other: Config | None = None
@@ -141,7 +142,7 @@ class Verification:
         return self._judges(list(map(Trial(self.program, self.other).open(), self.program.feeds)))
 
     def report(self) -> Report:
-        trial = Trial(self.program, self.config)
+        trial = self.trial
         self.say("Compiling and running")
         results: list[Feed] = []
         try:

@@ -1,0 +1,47 @@
+"""The options that say how images become a model's input."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from fusewright.cli import datasets, options
+from fusewright.errors import InputError
+from fusewright.formats.images import ImageReader
+from fusewright.ir.graph import Graph
+
+Resize = Annotated[
+    str | None, Option(metavar="HxW", help="The size of images, where the model does not fix it.")
+]
+Mean = Annotated[
+    str | None, Option(metavar="R,G,B", help="Subtracted from pixels that run from 0 to 1.")
+]
+Std = Annotated[str | None, Option(metavar="R,G,B", help="What the pixels are then divided by.")]
+
+
+def image_reader(
+    graph: Graph, files: Sequence[Path], resize: str | None, mean: str | None, std: str | None
+) -> ImageReader | None:
+    if not any(map(datasets.is_image, files)):
+        if resize or mean or std:
+            raise InputError("--resize, --mean and --std are for images, and the data has none.")
+        return None
+    inputs = datasets.required_inputs(graph)
+    if len(inputs) != 1:
+        raise InputError(f"Images can fill one input, but the model has {inputs}. Give .npz files.")
+    sides = re.fullmatch(r"([0-9]{1,5})(?:[x,]([0-9]{1,5}))?", resize or "")
+    if resize and not sides:
+        raise InputError(f"--resize {resize!r}: write a height and a width, like 224x224.")
+    size = (int(sides[1]), int(sides[2] or sides[1])) if sides else None
+    return ImageReader(inputs[0], size, _numbers("--mean", mean, 0), _numbers("--std", std, 1))
+
+
+def _numbers(option: str, text: str | None, default: float) -> list[float]:
+    try:
+        return [default] if text is None else [float(word) for word in options.names([text])]
+    except ValueError:
+        raise InputError(f"{option} {text!r}: write numbers, like 0.5 or 0.5,0.4,0.3.") from None

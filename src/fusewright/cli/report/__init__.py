@@ -1,0 +1,25 @@
+"""The page that `--html` writes: one file, with no scripts and nothing to fetch."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from fusewright.errors import InputError
+from fusewright.formats.atomic import require_writable
+
+HtmlFile = Annotated[
+    Path | None,
+    Option("--html", metavar="FILE", help="Also write a report, as one self-contained page."),
+]
+
+
+def require_page_path(path: Path | None, *in_use: Path | str | None) -> None:
+    """Refuse a path that cannot be written, or one that the command has another use for."""
+    if path is None:
+        return
+    require_writable(path)
+    if any(other and Path(other).resolve() == path.resolve() for other in in_use):
+        raise InputError(f"--html would overwrite {str(path)!r}. Name a file like report.html.")

@@ -1,0 +1,107 @@
+"""The time of each kernel, against the arithmetic that the machine can do."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from fusewright.cli.profile import Kernel, Profile
+from fusewright.cli.report.graph import row_numbers
+from fusewright.cli.report.kinds import is_integer, kind_of, kinds_legend
+from fusewright.cli.report.markup import (
+    Content,
+    Html,
+    bar,
+    name,
+    note,
+    percent,
+    shortened,
+    table,
+    tag,
+)
+from fusewright.cli.report.page import Section
+from fusewright.cli.terminal import show_seconds
+from fusewright.ir.graph import Graph
+
+SLOWEST_SHOWN = 10
+HEADROOM = 1.12
+COLUMNS = ("|bars", "time|number", "share|number.wide", "GFLOP/s|number.wide", "of peak|number")
+
+
+def kernels_section(graph: Graph, profile: Profile | None) -> Section | None:
+    if not profile or not profile.seconds:
+        return None
+    links = {node: f"#node-{number}" for node, number in row_numbers(graph).items()}
+
+    def rows(groups: list[tuple[Content, list[Kernel]]]) -> list[list[Content]]:
+        times = [sum(kernel.seconds for kernel in group) for _, group in groups]
+        return [
+            [label, bar(seconds / times[0], kind_of(group[0].node)), *profile.figures(group)]
+            for (label, group), seconds in zip(groups, times, strict=True)
+        ]
+
+    by_op: list[tuple[Content, list[Kernel]]] = [
+        ((name(op), tag("span.dim", f" \N{MULTIPLICATION SIGN}{len(group)}")), group)
+        for op, group in profile.by_op()
+    ]
+    slowest: list[tuple[Content, list[Kernel]]] = [
+        (tag("a", name(kernel.title), href=links.get(kernel.node)), [kernel])
+        for kernel in profile.slowest(SLOWEST_SHOWN)
+    ]
+    content = (
+        note(
+            "Each block is a kernel, in the order of the run. Its width is its time, and its "
+            "height is its speed. Kernels that multiply no matrices lie on the floor. ",
+            _why_past_the_peak(profile),
+        ),
+        _chart(profile, links),
+        kinds_legend(kernel.node for kernel in profile.kernels),
+        tag("h3", "By op"),
+        table(["op|label", *COLUMNS], rows(by_op)),
+        tag("h3", "The slowest kernels"),
+        table(["node|label", *COLUMNS], rows(slowest)),
+    )
+    return Section("kernels", "Time per kernel", content)
+
+
+def _why_past_the_peak(profile: Profile) -> list[str]:
+    reasons = []
+    if any("winograd" in kernel.op for kernel in profile.kernels):
+        reasons.append("Winograd can pass the peak, as it skips work that is counted here. ")
+    if any(is_integer(kernel.node) for kernel in profile.kernels):
+        reasons.append("int8 kernels can pass it too: the peak is that of float32.")
+    return reasons
+
+
+def _chart(profile: Profile, links: Mapping[object, str]) -> Html:
+    top = HEADROOM * max(1, *(profile.of_peak([kernel]) for kernel in profile.kernels))
+
+    def block(kernel: Kernel) -> Html:
+        time, _, _, used = profile.figures([kernel])
+        speed = f", {used} of the peak" if used else ""
+        size = f"flex:{kernel.seconds / profile.seconds * 1e3:.3f}"
+        return tag(
+            f"a.{kind_of(kernel.node)}",
+            tag("i", style=f"height:{percent(profile.of_peak([kernel]) / top)}"),
+            href=links.get(kernel.node),
+            style=size,
+            tabindex=-1,
+            title=f"{shortened(kernel.title)} ({kernel.op}): {time}{speed}",
+        )
+
+    step = 0.5 if top < 2.5 else 1 if top < 6 else int(top / 3)
+    levels = sorted({1, *(step * n for n in range(1, int(top / step) + 1))})
+    lines = (
+        tag(
+            "div.level.peak" if level == 1 else "div.level",
+            tag("span", f"{level:.0%}"),
+            tag("b", f"peak: {profile.peak / 1e9:.0f} GFLOP/s") if level == 1 else None,
+            style=f"bottom:{percent(level / top)}",
+        )
+        for level in levels
+    )
+    marks = ["0", *(show_seconds(profile.seconds * n / 4) for n in range(1, 5))]
+    return tag(
+        "figure.chart",
+        tag("div.plot", lines, map(block, profile.kernels)),
+        tag("div.axis", (tag("span", mark) for mark in marks)),
+    )

@@ -1,0 +1,38 @@
+"""The kinds of node that a page tells apart by colour."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from fusewright.cli.profile import main_part, parts
+from fusewright.cli.report.markup import Html, legend
+from fusewright.ir.graph import Node
+from fusewright.ops.fused import FAMILIES
+
+MEANINGS = {
+    "conv": "convolution",
+    "matmul": "matrix product",
+    "attention": "attention",
+    "rows": "norm, softmax, reduction",
+    "pool": "pooling",
+    "elementwise": "elementwise, movement",
+    "other": "other",
+}
+"""By the name of the colour's class."""
+
+
+def kind_of(node: Node) -> str:
+    if all(part.op.formula or part.op.index for part in parts(node)):
+        return "elementwise"
+    family = FAMILIES.get(main_part(node).op.name, "other")
+    return family if family in MEANINGS else "rows"
+
+
+def is_integer(node: Node) -> bool:
+    """Whether it is a layer that sums products of integers."""
+    return kind_of(node) in ("conv", "matmul") and main_part(node).output.dtype.kind in "iu"
+
+
+def kinds_legend(nodes: Iterable[Node]) -> Html:
+    present = set(map(kind_of, nodes))
+    return legend(entry for entry in MEANINGS.items() if entry[0] in present)

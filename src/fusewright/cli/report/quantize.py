@@ -1,0 +1,140 @@
+"""The page of `fusewright quantize`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from fusewright.cli.profile import take_profile
+from fusewright.cli.report.graph import graph_section
+from fusewright.cli.report.kernels import kernels_section
+from fusewright.cli.report.markup import Content, bar, legend, name, note, table, tag
+from fusewright.cli.report.page import Page, Section, input_facts
+from fusewright.cli.terminal import counted, show_bytes, show_seconds
+from fusewright.cli.timing import Times, left_dynamic, race
+from fusewright.engine.compiler import compile, thread_count
+from fusewright.engine.samples import sample_inputs
+from fusewright.ir.graph import Graph
+from fusewright.quant.layer_errors import LayerError, measure_errors
+from fusewright.quant.report import Report
+from fusewright.quant.samples import Sample
+
+SAMPLES = 8
+"""How many samples of the data the errors are measured on."""
+SECONDS = 0.5
+"""How long each of the two models is timed, and the quantized one profiled."""
+
+
+def quantize_page(
+    report: Report,
+    model: str,
+    loaded: Graph,
+    quantized: Graph,
+    weight_bytes: Sequence[int],
+    samples: Sequence[Sample],
+    threads: int | None,
+    step: Callable[[str], None],
+) -> Page:
+    """Measures what the page shows, on `samples` or else on random data."""
+    count, source = thread_count(threads), f"{counted(len(samples), 'sample')} of the data"
+    made_up = {} if samples else sample_inputs(loaded)
+    if not samples:
+        samples, source = [made_up], "random data, which may tell little about real data"
+    inputs = {**loaded.defaults, **samples[0]}
+
+    step("Measuring the error of each layer")
+    layers, outputs = measure_errors(loaded, quantized, samples, count)
+    step("Compiling")
+    shapes = left_dynamic(loaded, inputs)
+    engines = {
+        precision: compile(graph, shapes=shapes, threads=count)
+        for precision, graph in (("float32", loaded), ("int8", quantized))
+    }
+    times = race({key: partial(it.run, inputs) for key, it in engines.items()}, SECONDS, step)
+    graph, profile = engines["int8"].graph, take_profile(engines["int8"], inputs, count, SECONDS)
+
+    speedup = times["float32"].p50 / times["int8"].p50
+    figures = [
+        (f"{speedup:.2f}\N{MULTIPLICATION SIGN}", "the speed of float32"),
+        (show_bytes(weight_bytes[1]), f"of weights, from {show_bytes(weight_bytes[0])}"),
+    ]
+    if outputs:
+        figures.append((_show_error(max(outputs.values())), "error in the worst output"))
+    if report.budget:
+        figures.append(
+            (f"{report.budget.drop:.3g}", f"drop, of {report.budget.max_drop:g} allowed")
+        )
+    return Page(
+        command="quantize",
+        model=model,
+        facts=[
+            counted(count, "thread"),
+            *input_facts({key: array.shape for key, array in samples[0].items()}, made_up),
+        ],
+        mood="good" if report.budget else "unsure",
+        verdict=[report.headline(), *report.accuracy()],
+        figures=figures,
+        sections=[
+            _speed_section(times, weight_bytes),
+            _layers_section(report, layers, source),
+            kernels_section(graph, profile),
+            graph_section(graph, quantized, profile),
+        ],
+    )
+
+
+def _speed_section(times: Mapping[str, Times], weight_bytes: Sequence[int]) -> Section:
+    longest = max(each.p50 for each in times.values())
+    rows = [
+        [
+            precision,
+            bar(each.p50 / longest, "accent" if precision == "int8" else "other"),
+            *map(show_seconds, (each.p50, each.p99)),
+            show_bytes(size),
+        ]
+        for (precision, each), size in zip(times.items(), weight_bytes, strict=True)
+    ]
+    columns = ["model|engine", "|bars", "p50|number", "p99|number.wide", "weights|number"]
+    method = note("Timed in alternating rounds. fusewright bench --vs adds other engines.")
+    return Section("speed", "Float32 and int8 side by side", (method, table(columns, rows)))
+
+
+def _layers_section(report: Report, errors: Sequence[LayerError], source: str) -> Section | None:
+    if not errors:
+        return None
+    in_float = {c.name: c.reason for c in report.layers if c.precision != "int8"}
+    measured = (e for layer in errors for e in (layer.own, layer.accumulated) if math.isfinite(e))
+    largest = max(measured, default=0) or 1
+
+    def row(layer: LayerError) -> list[Content]:
+        reason = in_float.get(layer.name)
+        return [
+            (name(layer.name), tag("small", f"In float: {reason}.") if reason else None),
+            (
+                bar(layer.own / largest, "thin.matmul"),
+                bar(layer.accumulated / largest, "thin.conv"),
+            ),
+            _show_error(layer.own),
+            _show_error(layer.accumulated),
+        ]
+
+    columns = ["layer|label", "|bars", "own|number", "total|number"]
+    content = (
+        note(
+            "The root mean square of the error in each layer's result, over that of the float32 "
+            f"result. Measured on {source}."
+        ),
+        legend(
+            [
+                ("matmul", "own: with the layers before it in float32"),
+                ("conv", "total: in the quantized model"),
+            ]
+        ),
+        table(columns, map(row, errors)),
+    )
+    return Section("layers", "Quantization error per layer", content)
+
+
+def _show_error(error: float) -> str:
+    return "unknown" if math.isnan(error) else f"{error:.2%}"
