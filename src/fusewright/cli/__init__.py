@@ -11,8 +11,10 @@ from importlib.metadata import version
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from fusewright.cli.bench import bench
+from fusewright.cli.compile import compile, with_saved_options
 from fusewright.cli.inspect import inspect
 from fusewright.cli.optimize import optimize
 from fusewright.cli.quantize import quantize
@@ -27,6 +29,7 @@ COMMANDS: tuple[Callable[..., None], ...] = (
     run,
     bench,
     optimize,
+    compile,
     quantize,
     verify,
     scan,
@@ -78,8 +81,21 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     return guarded
 
 
+class _Command(TyperCommand):
+    """An engine file brings the options that it was compiled with."""
+
+    def invoke(self, ctx: Any) -> None:
+        typed = {name for name in ctx.params if ctx.get_parameter_source(name).name != "DEFAULT"}
+
+        def with_options() -> None:
+            ctx.params = with_saved_options(ctx.params, typed)
+            TyperCommand.invoke(self, ctx)
+
+        reporting_errors(with_options)()
+
+
 for _command in COMMANDS:
-    app.command()(reporting_errors(_command))
+    app.command(cls=_Command)(_command)
 
 
 def main() -> None:

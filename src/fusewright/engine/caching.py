@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from fusewright import release
+from fusewright.backends.cpu.program import Program
 from fusewright.codegen.targets import Target
 from fusewright.engine.engine import Engine
 from fusewright.engine.shapes import Range
@@ -104,7 +105,7 @@ class Entry:
     def _engine(self, key: str) -> Engine | None:
         with contextlib.suppress(FusewrightError):
             if file := self._open(key):
-                return restored(file, self._target, *self._threads)
+                return restored(file, self._target, *self._threads, Program)
         return None
 
     def _write_shortcut(self, key: str) -> None:

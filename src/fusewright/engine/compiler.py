@@ -8,6 +8,7 @@ from typing import Any
 
 from fusewright.backends import find_backend
 from fusewright.backends.cpu import CpuBackend
+from fusewright.backends.cpu.program import Program
 from fusewright.backends.protocol import Backend
 from fusewright.engine.caching import Entry
 from fusewright.engine.engine import LARGE, Engine, Recipe, all_constants, weight_bytes
@@ -123,7 +124,7 @@ class _Job:
         file, as_saved = ORIGINS.get(loaded), _interface(source) == _interface(loaded)
         engine = None
         if self.target and file and as_saved and file.options == self.options:
-            engine = restored(file, self.target, self.count, self.threads)
+            engine = restored(file, self.target, self.count, self.threads, Program)
         if engine := engine or (entry.by_graph(source) if entry else None):
             return engine
         engine = self._generated(source, Context(typical, self.options.precision))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 from pathlib import Path
+from typing import Any
 
 from fusewright.codegen.targets import current_target
 from fusewright.engine.engine import Engine
@@ -66,9 +67,15 @@ def _engine_of(file: EngineFile, threads: int | None) -> Engine:
 
 
 def _rebuilt(file: EngineFile, threads: int | None) -> Engine:
-    """A pass that this release no longer has is left out."""
+    from fusewright.engine.compiler import compile
+
+    return compile(file.graph(), threads=threads, **saved_arguments(file))
+
+
+def saved_arguments(file: EngineFile) -> dict[str, Any]:
+    """The file's options for `compile`. A pass that this release no longer has is left out."""
     from fusewright.backends import find_backend
-    from fusewright.engine.compiler import built_in_passes, compile
+    from fusewright.engine.compiler import built_in_passes
 
     options = file.options
     try:
@@ -79,11 +86,9 @@ def _rebuilt(file: EngineFile, threads: int | None) -> Engine:
             f"does not take ({error}). Compile the model again."
         ) from None
     known = {step.name for step in (*built_in_passes(), *backend.default_passes())}
-    return compile(
-        file.graph(),
-        threads=threads,
-        precision=options.precision,
-        backend=backend,
-        passes=options.passes and [name for name in options.passes if name in known],
-        skip=[name for name in options.skip if name in known],
-    )
+    return {
+        "backend": backend,
+        "precision": options.precision,
+        "passes": options.passes and [name for name in options.passes if name in known],
+        "skip": [name for name in options.skip if name in known],
+    }

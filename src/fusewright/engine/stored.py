@@ -11,20 +11,18 @@ from dataclasses import asdict, replace
 from typing import Any, cast
 
 from fusewright import release
-from fusewright.backends import find_backend
-from fusewright.backends.cpu import CpuBackend
-from fusewright.backends.cpu.program import Body, Program
 from fusewright.codegen.targets import Target
 from fusewright.engine.engine import Engine, Recipe
 from fusewright.errors import FusewrightError, UnsupportedError
 from fusewright.formats import records
 from fusewright.formats.container import Blocks
 from fusewright.formats.engine_file import EngineFile, Options, add_section
+from fusewright.ir.dims import Atom
 from fusewright.ir.graph import Graph
-from fusewright.passes.pipeline import Context
 from fusewright.runtime.image import Image, KernelInfo, RegionImage
 from fusewright.runtime.loader import Code
 from fusewright.runtime.region import Layout, Place, Step
+from fusewright.runtime.runner import Body, Runner
 
 _CLASSES = (Image, RegionImage, KernelInfo, Code, Layout, Step, Place, Target)
 
@@ -42,7 +40,7 @@ class Contents:
         }
         with contextlib.suppress(UnsupportedError):  # The ONNX form may still be possible.
             if recipe.backend is None:
-                image = cast(Program, engine._executable).image()
+                image = cast(Runner, engine._executable).image()
                 self._add("code", records.Writer(self.blocks, _CLASSES).text(image))
                 self.manifest["target"] = asdict(image.target)
             self._add("graph", records.Writer(self.blocks).text(self._source))
@@ -62,6 +60,8 @@ def _nameable_options(recipe: Recipe) -> Options:
     """With the settings that make the recipe's back end again, in any process."""
     if (backend := recipe.backend) is None:
         return recipe.options
+    from fusewright.backends import find_backend
+
     positional, keywords = backend.made_with
     with contextlib.suppress(TypeError, ValueError, FusewrightError):
         settings = json.loads(json.dumps(keywords, default=_plain))
@@ -80,7 +80,9 @@ def _plain(setting: Any) -> Any:
     return dict(setting) if isinstance(setting, Mapping) else os.fspath(setting)
 
 
-def restored(file: EngineFile, target: Target, threads: int, wanted: int | None) -> Engine | None:
+def restored(
+    file: EngineFile, target: Target, threads: int, wanted: int | None, kind: type[Runner] = Runner
+) -> Engine | None:
     """The engine on its stored code, if that is this compiler's and for `target`.
 
     `threads` is the number that `wanted` stands for on this machine.
@@ -88,24 +90,25 @@ def restored(file: EngineFile, target: Target, threads: int, wanted: int | None)
     if not file.is_ours or file.manifest.get("target") != json.loads(json.dumps(asdict(target))):
         return None
     try:
-        image: Image = file.record("code", Image, _CLASSES)
+        image = file.record("code", Image, _CLASSES)
     except UnsupportedError:  # It has an op of the user's, which this process lacks.
         return None
     if image.target != target or not target.runs_here():
         return None
-    context = Context(image.typical, file.options.precision)
-    compile_body = functools.partial(_compile_body, target, file.options, context, threads)
-    program = Program(image.graph, target, threads, context, compile_body, image)
-    return Engine(image.graph, program, Recipe(file.options, file.graph, wanted))
+    compile_body = functools.partial(_compile_body, target, file.options, image.typical, threads)
+    runner = kind.of(image, threads, compile_body)
+    return Engine(image.graph, runner, Recipe(file.options, file.graph, wanted))
 
 
 def _compile_body(
-    target: Target, options: Options, context: Context, threads: int, body: Graph
+    target: Target, options: Options, typical: Mapping[Atom, int], threads: int, body: Graph
 ) -> Body:
-    """For a node whose axes or rank arrive as data."""
+    """For a node whose axes or rank arrive as data. Nothing else here needs the compiler."""
+    from fusewright.backends.cpu import CpuBackend
     from fusewright.engine.compiler import choose_passes
+    from fusewright.passes.pipeline import Context
 
     backend = CpuBackend(target)
     chosen = choose_passes(backend, options.precision, options.passes, options.skip)
-    context = replace(context, can_fuse=backend.can_fuse, passes=backend.pipeline(chosen))
+    context = Context(typical, options.precision, backend.can_fuse, backend.pipeline(chosen))
     return backend.prepare_body(body, threads=threads, context=context)

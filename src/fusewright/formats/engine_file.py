@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from fusewright import release
 from fusewright.errors import UnsupportedError
@@ -18,6 +18,8 @@ from fusewright.formats import records
 from fusewright.formats.container import Blocks, Container
 from fusewright.ir.graph import Graph
 from fusewright.ir.op import Array
+
+T = TypeVar("T")
 
 SUFFIX = ".fwe"
 
@@ -83,7 +85,7 @@ class EngineFile:
             model, axes = self._section("onnx"), self.manifest["axes"]
             return portable.read(model, axes, self._blocks(), f"The model in {self.container.name}")
 
-    def record(self, section: str, kind: type[Any], classes: Iterable[type] = ()) -> Any:
+    def record(self, section: str, kind: type[T], classes: Iterable[type] = ()) -> T:
         with self._parsing():
             result = records.read(self._section(section), self._blocks(), classes)
             if not isinstance(result, kind):

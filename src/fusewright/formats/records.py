@@ -91,7 +91,7 @@ class Writer:
         return {"@": len(self._entries) - 1}
 
     def _write(self, item: Any) -> dict[str, int]:
-        kind = type(item)
+        kind: type = type(item)
         if kind is Node:
             return self._node(item)
         if kind in self._classes:

@@ -40,4 +40,5 @@ class Image:
     graph: Graph
     target: Target
     typical: Mapping[Atom, int]
+    """The likely value of each symbol of the regions."""
     dispatcher: Code

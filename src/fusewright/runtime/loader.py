@@ -12,7 +12,6 @@ import llvmlite.binding as llvm
 
 from fusewright.codegen.object_code import Module, initialize_llvm, undefined_symbols
 from fusewright.codegen.targets import Target
-from fusewright.kernels import tile
 
 _serial = itertools.count()
 
@@ -33,6 +32,8 @@ class Code:
 
 @cache
 def _routine(target: Target, name: str) -> Code:
+    from fusewright.kernels import tile
+
     return Code.of(tile.library(target, name))
 
 

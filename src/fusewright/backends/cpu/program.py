@@ -1,76 +1,24 @@
-"""A graph as the cpu back end runs it: native regions, and NumPy for any node between them."""
+"""A graph as the cpu back end runs it: cut into native regions, with code for each."""
 
 from __future__ import annotations
 
-import copy
-import functools
 import itertools
-import time
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias, cast
-
-import numpy as np
+from collections.abc import Callable
 
 from fusewright.backends.cpu.compiler import compile_region
-from fusewright.backends.cpu.recurrence import run_scan
 from fusewright.backends.cpu.support import is_native
 from fusewright.codegen.targets import Target
-from fusewright.errors import IndexRangeError, ModelError
-from fusewright.ir import dims
-from fusewright.ir.dims import Atom
-from fusewright.ir.graph import Graph, Node, Value
-from fusewright.ir.guards import Guard, GuardSet
-from fusewright.ir.text import show_shape
-from fusewright.ops.evaluator import Sizes, input_sizes, locate, run_node
+from fusewright.ir.graph import Graph, Node
 from fusewright.passes.pipeline import Context
-from fusewright.runtime.image import Image, KernelInfo, RegionImage
-from fusewright.runtime.loader import Library
+from fusewright.runtime.image import Image, RegionImage
+from fusewright.runtime.loader import Code, Library
 from fusewright.runtime.pool import load_dispatcher
-from fusewright.runtime.region import PLANS_KEPT, BadIndexError, Region
+from fusewright.runtime.runner import Body, Runner, Timing
 
-Body: TypeAlias = Callable[[Sequence[Any], Mapping[Atom, int]], list[Any]]
-"""A nested graph, ready to run on its inputs and the sizes of the graph around it."""
-
-
-@dataclass(frozen=True)
-class Timing:
-    """One kernel, or one node that ran in NumPy, in one run."""
-
-    node: Node
-    native: bool
-    seconds: float
-    flops: int
+__all__ = ["Body", "Program", "Timing"]
 
 
-class _Guards:
-    """Checks guards once for each combination of their symbols' values."""
-
-    def __init__(self, guards: Sequence[Guard]) -> None:
-        together = GuardSet(guards)
-        self._symbols = together.symbols
-        self._check = functools.lru_cache(PLANS_KEPT)(together.check)
-
-    def __call__(self, sizes: Sizes) -> None:
-        self._check(tuple([sizes[atom] for atom in self._symbols]))
-
-
-@dataclass(frozen=True)
-class _Stage:
-    """A region, or else one `node`."""
-
-    inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]
-    region: Region | None = None
-    kernels: tuple[KernelInfo, ...] = ()
-    node: Node | None = None
-    guards: _Guards | None = None
-
-
-class Program:
-    """It generates its code, unless that is `stored`."""
-
+class Program(Runner):
     def __init__(
         self,
         graph: Graph,
@@ -78,194 +26,24 @@ class Program:
         threads: int,
         context: Context,
         compile_body: Callable[[Graph], Body],
-        stored: Image | None = None,
     ) -> None:
-        self.graph, self.target, self._compile_body = graph, target, compile_body
-        self._typical = context.typical
-        self._bodies: weakref.WeakKeyDictionary[Graph, Body] = weakref.WeakKeyDictionary()
-        self._stages: list[_Stage] = []
-        defined_at = {atom: i for i, node in enumerate(graph.nodes) for atom in node.defines}
-        due: dict[Node | None, list[Guard]] = {}
-        for guard in graph.guards:
-            last = max((defined_at.get(atom, -1) for atom in guard.symbols), default=-1)
-            due.setdefault(graph.nodes[last] if last >= 0 else None, []).append(guard)
-        self._guards = _Guards(due[None]) if None in due else None
-
-        for part in _loaded(stored) if stored else _generated(graph, target, context):
-            if not isinstance(part, Node):
-                self._stages.append(_native_stage(*part, threads, context))
-                continue
-            guards = _Guards(due[part]) if part in due else None
-            self._stages.append(_Stage(part.inputs, part.outputs, node=part, guards=guards))
-            for body in _bodies_of(part):
-                inner = stored and stored.bodies[body]
-                self._bodies[body] = (
-                    Program(inner.graph, target, threads, context, compile_body, inner)
-                    if inner
-                    else compile_body(body)
-                )
-
-        results = list(graph.outputs.values())
-        last_read = {value: i for i, stage in enumerate(self._stages) for value in stage.inputs}
-        self._spent: list[list[Value]] = [[] for _ in self._stages]
-        for value in last_read.keys() - set(results):
-            self._spent[last_read[value]] += [value] if value.data is None else []
-        fresh = {value for stage in self._stages if stage.region for value in stage.outputs}
-        self._results = [(v, v in fresh and v not in results[:i]) for i, v in enumerate(results)]
-
-    def image(self) -> Image:
-        """What `stored` takes."""
         stages: list[RegionImage | Node] = []
-        bodies = {}
-        for s in self._stages:
-            if region := s.region:
-                parts = region.weights, region.library.code, region.layout
-                stages.append(RegionImage(*parts, s.inputs, s.outputs, s.kernels))
-            elif s.node:
-                stages.append(s.node)
-                bodies |= {g: cast(Program, self._bodies[g]).image() for g in _bodies_of(s.node)}
-        dispatcher = load_dispatcher().code
-        return Image(tuple(stages), bodies, self.graph, self.target, self._typical, dispatcher)
-
-    def __call__(
-        self,
-        inputs: Sequence[Any],
-        outer: Mapping[Atom, int] | None = None,
-        timings: list[Timing] | None = None,
-    ) -> list[Any]:
-        sizes = input_sizes(self.graph, inputs, outer)
-        if self._guards:
-            self._guards(sizes)
-        values = dict(zip(self.graph.inputs, inputs, strict=True))
-        for stage, spent in zip(self._stages, self._spent, strict=True):
-            arrays = [values.get(value, value.data) for value in stage.inputs]
-            run = self._run_region if stage.region else self._run_node
-            values.update(zip(stage.outputs, run(stage, arrays, sizes, timings), strict=True))
-            for value in spent:
-                del values[value]
-        return [
-            values[value] if fresh else _copied(values.get(value, value.data))
-            for value, fresh in self._results
-        ]
-
-    def _run_region(
-        self, stage: _Stage, arrays: list[Any], sizes: Sizes, timings: list[Timing] | None
-    ) -> list[Any]:
-        region = stage.region
-        assert region
-        dense = _dense(arrays)
-        seconds: list[float] | None = None if timings is None else []
-        try:
-            results = region(dense, tuple([sizes[atom] for atom in region.symbols]), seconds)
-        except BadIndexError as bad:
-            gather = stage.kernels[bad.step].lookups[bad.lookup]
-            error = IndexRangeError(bad.index, bad.size)
-            raise locate(error, self.graph, gather, gather.inputs[1:]) from None
-        if timings is not None and seconds is not None:
-            for info, elapsed in zip(stage.kernels, seconds, strict=True):
-                timings.append(Timing(info.node, True, elapsed, dims.evaluate(info.flops, sizes)))
-        return results
-
-    def _run_node(
-        self, stage: _Stage, arrays: list[Any], sizes: Sizes, timings: list[Timing] | None
-    ) -> list[Any]:
-        assert stage.node
-        began = time.perf_counter()
-        results = self._run_scan(stage.node, arrays, sizes)
-        native = results is not None
-        if results is None:
-            results = run_node(self.graph, stage.node, arrays, sizes, self._run_body)
-        if stage.guards:
-            stage.guards(sizes)
-        _check_types(stage.node, stage.outputs, results, sizes)
-        if timings is not None:
-            timings.append(Timing(stage.node, native, time.perf_counter() - began, 0))
-        return results
-
-    def _run_scan(self, node: Node, arrays: list[Any], sizes: Sizes) -> list[Any] | None:
-        """The results of a Scan whose steps can run without Python in between."""
-        inner = self._bodies[node.attrs["body"]] if node.op.name == "Scan" else None
-        if not isinstance(inner, Program) or len(inner._stages) != 1 or node.defines:
-            return None
-        (stage,), body = inner._stages, inner.graph
-        first, last = node.attrs["states"], node.attrs["states"] + node.attrs["sequences"]
-        results = list(body.outputs.values())
-        plain = all(value.ranked for value in node.inputs) and not any(
-            k.lookups for k in stage.kernels
-        )
-        if not (
-            plain and stage.region and set(stage.outputs) == set(results) and len(arrays[first])
-        ):
-            return None
-        one_step = [x[0, ...] if first <= i < last else x for i, x in enumerate(arrays)]
-        sizes = input_sizes(body, one_step, sizes)
-        if inner._guards:
-            inner._guards(sizes)
-        shapes = [tuple(dims.evaluate(n, sizes) for n in value.shape) for value in results[:first]]
-        if shapes != [x.shape for x in arrays[:first]]:
-            return None
-        tensors = (*stage.inputs, *stage.outputs)
-        return run_scan(node, body, stage.region, tensors, _dense(arrays), sizes)
-
-    def _run_body(self, body: Graph, inputs: Sequence[Any], outer: Mapping[Atom, int]) -> list[Any]:
-        program = self._bodies.get(body)
-        if program is None:
-            program = self._bodies[body] = self._compile_body(body)
-        _check_types(None, body.inputs, inputs, input_sizes(body, inputs, outer))
-        return program(inputs, outer)
-
-
-_Part: TypeAlias = tuple[RegionImage, Library] | Node
-
-
-def _generated(graph: Graph, target: Target, context: Context) -> Iterator[_Part]:
-    for native, run in itertools.groupby(graph.nodes, is_native):
-        if not native:
-            yield from run
-            continue
-        nodes = list(run)
-        inside = set(nodes)
-        made = (value for node in nodes for value in node.outputs)
-        exported = tuple(value for value in made if not inside.issuperset(graph.users[value]))
-        c = compile_region(nodes, exported, target, context)
-        library = Library.of(c.module, c.routines)
-        yield RegionImage(c.weights, library.code, c.layout, c.inputs, exported, c.kernels), library
-
-
-def _loaded(image: Image) -> Iterator[_Part]:
-    load_dispatcher(image.dispatcher)
-    for part in image.stages:
-        yield part if isinstance(part, Node) else (part, Library(part.code))
-
-
-def _native_stage(image: RegionImage, library: Library, threads: int, context: Context) -> _Stage:
-    region = Region(image.layout, library, image.weights, threads)
-    region.warm_up(tuple(context.estimate(atom.dim) for atom in region.symbols))
-    return _Stage(image.inputs, image.outputs, region, image.kernels)
-
-
-def _bodies_of(node: Node) -> list[Graph]:
-    return [attr for attr in node.attrs.values() if isinstance(attr, Graph)]
-
-
-def _check_types(
-    maker: Node | None, values: Sequence[Value], arrays: Sequence[Any], sizes: Sizes
-) -> None:
-    """Kernels trust their types, so what comes from NumPy or another engine is checked."""
-    for value, array in zip(values, arrays, strict=True):
-        if value.ranked and value.dtype != object:
-            shape = tuple([n if type(n) is int else dims.evaluate(n, sizes) for n in value.shape])
-            if array.shape != shape or array.dtype != value.dtype:
-                what = f"{maker.label} gave" if maker else "A nested graph was given"
-                raise ModelError(
-                    f"{what} {array.dtype}{show_shape(array.shape)}, where the model's types "
-                    f"call for {value.dtype}{show_shape(shape)}."
-                )
-
-
-def _dense(arrays: Sequence[Any]) -> list[Any]:
-    return [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in arrays]
-
-
-def _copied(result: Any) -> Any:
-    return result.copy() if isinstance(result, np.ndarray) else copy.deepcopy(result)
+        linked: dict[Code, Library] = {}
+        for native, run in itertools.groupby(graph.nodes, is_native):
+            nodes = list(run)
+            if not native:
+                stages += nodes
+                continue
+            inside = set(nodes)
+            made = (value for node in nodes for value in node.outputs)
+            exported = tuple(value for value in made if not inside.issuperset(graph.users[value]))
+            c = compile_region(nodes, exported, target, context)
+            library = Library.of(c.module, c.routines)
+            linked[library.code] = library
+            stages.append(
+                RegionImage(c.weights, library.code, c.layout, c.inputs, exported, c.kernels)
+            )
+        symbols = graph.symbols.union(*(node.defines for node in graph.nodes))
+        typical = {atom: context.estimate(atom.dim) for atom in sorted(symbols)}
+        image = Image(tuple(stages), {}, graph, target, typical, load_dispatcher().code)
+        super().__init__(image, threads, compile_body, linked)

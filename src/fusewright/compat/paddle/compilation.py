@@ -18,7 +18,7 @@ from fusewright.backends.protocol import Backend
 from fusewright.compat.paddle.config import PrecisionType, Settings
 from fusewright.compat.paddle.passes import default_passes
 from fusewright.compat.paddle.shape_ranges import Collector, read_ranges
-from fusewright.engine.compiler import compile, prepare_graph, thread_count
+from fusewright.engine.compiler import compile_through, prepare_graph, thread_count
 from fusewright.engine.engine import Engine
 from fusewright.engine.shapes import Range
 from fusewright.errors import FusewrightError, InputError, ModelError, UnsupportedError
@@ -29,6 +29,7 @@ from fusewright.ir.graph import Graph
 from fusewright.ir.op import Array
 from fusewright.ops.evaluator import check_guards, input_sizes
 from fusewright.passes.pipeline import Context
+from fusewright.runtime.cache import Cache
 from fusewright.runtime.pool import default_threads
 
 RANGES_FILE = "shape_range_info.pbtxt"
@@ -108,7 +109,8 @@ class Compiled:
         options = {"shapes": shapes, "precision": self._precision, **_passes(s)}
         threads = min(thread_count(s.threads or 1), default_threads())
         if not s.passes.dumps:
-            return compile(graph, backend=self._backend, threads=threads, **options)
+            cache = Cache(Path(s.cache_dir).absolute()) if s.cache_dir else Cache.default()
+            return compile_through(cache, graph, backend=self._backend, threads=threads, **options)
         numbers = itertools.count()
 
         def dump(step: str, result: Graph) -> None:

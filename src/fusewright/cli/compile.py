@@ -1,0 +1,111 @@
+"""`fusewright compile`, and what the file that it writes means to the other commands."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from fusewright.backends.cpu import CpuBackend
+from fusewright.cli import options, terminal
+from fusewright.cli.timing import timed
+from fusewright.engine import compiler
+from fusewright.engine.saving import saved_arguments
+from fusewright.errors import InputError
+from fusewright.formats import container, engine_file, load
+from fusewright.formats.atomic import require_writable
+from fusewright.ir.text import show_shape
+
+
+def compile(
+    model: options.Model,
+    output: Annotated[
+        Path | None,
+        Option(
+            "--output", "-o", metavar="FILE", help="By default, the model's name with .fwe, here."
+        ),
+    ] = None,
+    shape: options.Shape = None,
+    backend: options.BackendName = "cpu",
+    keep_out: options.KeepOut = None,
+    min_subgraph_size: options.MinSubgraphSize = None,
+    threads: options.Threads = None,
+    precision: options.Precision = "fp32",
+    passes: options.Passes = None,
+    skip: options.Skip = None,
+    json: options.Json = False,
+) -> None:
+    """Compile a model into an engine file, which starts without compiling.
+
+    \b
+    Examples:
+      fusewright compile model.onnx -o model.fwe
+      fusewright compile model.onnx --shape x=1x3x32x32:1x3x224x224:8x3x640x640 --precision fp16
+    """
+    runner = options.parse_backend(backend, keep_out, min_subgraph_size)
+    output = output or Path(Path(model).absolute().stem + engine_file.SUFFIX)
+    require_writable(output)
+    in_place = output.is_file() and Path(model).is_file() and output.samefile(model)
+    if in_place and not container.is_container(model):
+        raise InputError(f"{model!r} is the model itself. Name another file with -o.")
+    with terminal.progress(f"Loading {model}") as step:
+        graph = load(model)
+        step("Compiling")
+        engine, seconds = timed(
+            lambda: compiler.compile(
+                graph,
+                shapes=options.parse_shapes(graph, shape),
+                threads=threads,
+                precision=precision,
+                backend=runner,
+                passes=options.pass_names(passes),
+                skip=options.names(skip),
+            )
+        )
+        step(f"Writing {output}")
+        engine.save(output)
+    target = runner.target.name if isinstance(runner, CpuBackend) else None
+    if json:
+        terminal.print_json(
+            {
+                "model": model,
+                "file": output,
+                "bytes": output.stat().st_size,
+                "backend": runner.name,
+                "target": target,
+                "precision": precision,
+                "compile_seconds": seconds,
+                "inputs": list(map(asdict, engine.inputs)),
+                "outputs": list(map(asdict, engine.outputs)),
+            }
+        )
+        return
+    terminal.table(
+        ["", "name", "dtype", "shape"],
+        [
+            [kind, t.name, t.dtype, "any" if t.shape is None else show_shape(t.shape)]
+            for kind, tensors in (("input", engine.inputs), ("output", engine.outputs))
+            for t in tensors
+        ],
+    )
+    holds = (
+        f"It holds {precision} code for {target}."
+        if type(runner) is CpuBackend
+        else f"The {runner.name} back end prepares the model as the file is loaded."
+    )
+    terminal.say(f"\nWrote {output} ({terminal.show_bytes(output.stat().st_size)}). {holds}")
+
+
+def with_saved_options(arguments: dict[str, Any], typed: set[str]) -> dict[str, Any]:
+    """A command's `arguments`, with an engine file's own options for those that were not typed."""
+    model: Any = arguments.get("model")
+    is_engine = engine_file.is_named_as_engine(model) and container.is_container(model)
+    if not is_engine or "backend" not in arguments or "backend" in typed:
+        return arguments
+    file = engine_file.EngineFile(container.Container.open(Path(model)))
+    saved = saved_arguments(file)
+    if not file.options.settings or typed & {"keep_out", "min_subgraph_size"}:
+        saved["backend"] = file.options.backend
+    return arguments | {name: saved[name] for name in saved.keys() & arguments.keys() - typed}

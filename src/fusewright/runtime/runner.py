@@ -1,0 +1,237 @@
+"""Running a compiled graph: native regions, and NumPy for any node between them."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeAlias, cast
+
+import numpy as np
+
+from fusewright.errors import IndexRangeError, ModelError
+from fusewright.ir import dims
+from fusewright.ir.dims import Atom
+from fusewright.ir.graph import Graph, Node, Value
+from fusewright.ir.guards import Guard, GuardSet
+from fusewright.ir.text import show_shape
+from fusewright.ops.evaluator import Sizes, input_sizes, locate, run_node
+from fusewright.runtime.image import Image, KernelInfo, RegionImage
+from fusewright.runtime.loader import Code, Library
+from fusewright.runtime.pool import load_dispatcher
+from fusewright.runtime.recurrence import run_scan
+from fusewright.runtime.region import PLANS_KEPT, BadIndexError, Region
+
+Body: TypeAlias = Callable[[Sequence[Any], Mapping[Atom, int]], list[Any]]
+"""A nested graph, ready to run on its inputs and the sizes of the graph around it."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One kernel, or one node that ran in NumPy, in one run."""
+
+    node: Node
+    native: bool
+    seconds: float
+    flops: int
+
+
+class _Guards:
+    """Checks guards once for each combination of their symbols' values."""
+
+    def __init__(self, guards: Sequence[Guard]) -> None:
+        together = GuardSet(guards)
+        self._symbols = together.symbols
+        self._check = functools.lru_cache(PLANS_KEPT)(together.check)
+
+    def __call__(self, sizes: Sizes) -> None:
+        self._check(tuple([sizes[atom] for atom in self._symbols]))
+
+
+@dataclass(frozen=True)
+class _Stage:
+    """A region, or else one `node`."""
+
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    region: Region | None = None
+    kernels: tuple[KernelInfo, ...] = ()
+    node: Node | None = None
+    guards: _Guards | None = None
+
+
+class Runner:
+    """`compile_body` is for the nested graphs that `image` has no code for. `linked` is code of
+    the image that is loaded already."""
+
+    def __init__(
+        self,
+        image: Image,
+        threads: int,
+        compile_body: Callable[[Graph], Body],
+        linked: Mapping[Code, Library] | None = None,
+    ) -> None:
+        load_dispatcher(image.dispatcher)
+        self.graph = graph = image.graph
+        self._image, self._compile_body = image, compile_body
+        self._bodies: weakref.WeakKeyDictionary[Graph, Body] = weakref.WeakKeyDictionary()
+        self._stages: list[_Stage] = []
+        defined_at = {atom: i for i, node in enumerate(graph.nodes) for atom in node.defines}
+        due: dict[Node | None, list[Guard]] = {}
+        for guard in graph.guards:
+            last = max((defined_at.get(atom, -1) for atom in guard.symbols), default=-1)
+            due.setdefault(graph.nodes[last] if last >= 0 else None, []).append(guard)
+        self._guards = _Guards(due[None]) if None in due else None
+
+        for part in image.stages:
+            if isinstance(part, RegionImage):
+                library = (linked or {}).get(part.code) or Library(part.code)
+                region = Region(part.layout, library, part.weights, threads)
+                region.warm_up(tuple(image.typical.get(atom, 0) for atom in region.symbols))
+                self._stages.append(_Stage(part.inputs, part.outputs, region, part.kernels))
+                continue
+            guards = _Guards(due[part]) if part in due else None
+            self._stages.append(_Stage(part.inputs, part.outputs, node=part, guards=guards))
+            for body in _bodies_of(part):
+                inner = image.bodies.get(body)
+                self._bodies[body] = (
+                    Runner(inner, threads, compile_body) if inner else compile_body(body)
+                )
+
+        results = list(graph.outputs.values())
+        last_read = {value: i for i, stage in enumerate(self._stages) for value in stage.inputs}
+        self._spent: list[list[Value]] = [[] for _ in self._stages]
+        for value in last_read.keys() - set(results):
+            self._spent[last_read[value]] += [value] if value.data is None else []
+        fresh = {value for stage in self._stages if stage.region for value in stage.outputs}
+        self._results = [(v, v in fresh and v not in results[:i]) for i, v in enumerate(results)]
+
+    @classmethod
+    def of(cls, image: Image, threads: int, compile_body: Callable[[Graph], Body]) -> Self:
+        """One that runs `image`, whatever a subclass is usually made from."""
+        runner = cls.__new__(cls)
+        Runner.__init__(runner, image, threads, compile_body)
+        return runner
+
+    def image(self) -> Image:
+        """With the images of the nested graphs, which must not be another engine's."""
+        nested = (body for stage in self._stages if stage.node for body in _bodies_of(stage.node))
+        bodies = {body: cast(Runner, self._bodies[body]).image() for body in nested}
+        return replace(self._image, bodies=bodies)
+
+    def __call__(
+        self,
+        inputs: Sequence[Any],
+        outer: Mapping[Atom, int] | None = None,
+        timings: list[Timing] | None = None,
+    ) -> list[Any]:
+        sizes = input_sizes(self.graph, inputs, outer)
+        if self._guards:
+            self._guards(sizes)
+        values = dict(zip(self.graph.inputs, inputs, strict=True))
+        for stage, spent in zip(self._stages, self._spent, strict=True):
+            arrays = [values.get(value, value.data) for value in stage.inputs]
+            run = self._run_region if stage.region else self._run_node
+            values.update(zip(stage.outputs, run(stage, arrays, sizes, timings), strict=True))
+            for value in spent:
+                del values[value]
+        return [
+            values[value] if fresh else _copied(values.get(value, value.data))
+            for value, fresh in self._results
+        ]
+
+    def _run_region(
+        self, stage: _Stage, arrays: list[Any], sizes: Sizes, timings: list[Timing] | None
+    ) -> list[Any]:
+        region = stage.region
+        assert region
+        dense = _dense(arrays)
+        seconds: list[float] | None = None if timings is None else []
+        try:
+            results = region(dense, tuple([sizes[atom] for atom in region.symbols]), seconds)
+        except BadIndexError as bad:
+            gather = stage.kernels[bad.step].lookups[bad.lookup]
+            error = IndexRangeError(bad.index, bad.size)
+            raise locate(error, self.graph, gather, gather.inputs[1:]) from None
+        if timings is not None and seconds is not None:
+            for info, elapsed in zip(stage.kernels, seconds, strict=True):
+                timings.append(Timing(info.node, True, elapsed, dims.evaluate(info.flops, sizes)))
+        return results
+
+    def _run_node(
+        self, stage: _Stage, arrays: list[Any], sizes: Sizes, timings: list[Timing] | None
+    ) -> list[Any]:
+        assert stage.node
+        began = time.perf_counter()
+        results = self._run_scan(stage.node, arrays, sizes)
+        native = results is not None
+        if results is None:
+            results = run_node(self.graph, stage.node, arrays, sizes, self._run_body)
+        if stage.guards:
+            stage.guards(sizes)
+        _check_types(stage.node, stage.outputs, results, sizes)
+        if timings is not None:
+            timings.append(Timing(stage.node, native, time.perf_counter() - began, 0))
+        return results
+
+    def _run_scan(self, node: Node, arrays: list[Any], sizes: Sizes) -> list[Any] | None:
+        """The results of a Scan whose steps can run without Python in between."""
+        inner = self._bodies[node.attrs["body"]] if node.op.name == "Scan" else None
+        if not isinstance(inner, Runner) or len(inner._stages) != 1 or node.defines:
+            return None
+        (stage,), body = inner._stages, inner.graph
+        first, last = node.attrs["states"], node.attrs["states"] + node.attrs["sequences"]
+        results = list(body.outputs.values())
+        plain = all(value.ranked for value in node.inputs) and not any(
+            k.lookups for k in stage.kernels
+        )
+        if not (
+            plain and stage.region and set(stage.outputs) == set(results) and len(arrays[first])
+        ):
+            return None
+        one_step = [x[0, ...] if first <= i < last else x for i, x in enumerate(arrays)]
+        sizes = input_sizes(body, one_step, sizes)
+        if inner._guards:
+            inner._guards(sizes)
+        shapes = [tuple(dims.evaluate(n, sizes) for n in value.shape) for value in results[:first]]
+        if shapes != [x.shape for x in arrays[:first]]:
+            return None
+        tensors = (*stage.inputs, *stage.outputs)
+        return run_scan(node, body, stage.region, tensors, _dense(arrays), sizes)
+
+    def _run_body(self, body: Graph, inputs: Sequence[Any], outer: Mapping[Atom, int]) -> list[Any]:
+        program = self._bodies.get(body)
+        if program is None:
+            program = self._bodies[body] = self._compile_body(body)
+        _check_types(None, body.inputs, inputs, input_sizes(body, inputs, outer))
+        return program(inputs, outer)
+
+
+def _bodies_of(node: Node) -> list[Graph]:
+    return [attr for attr in node.attrs.values() if isinstance(attr, Graph)]
+
+
+def _check_types(
+    maker: Node | None, values: Sequence[Value], arrays: Sequence[Any], sizes: Sizes
+) -> None:
+    """Kernels trust their types, so what comes from NumPy or another engine is checked."""
+    for value, array in zip(values, arrays, strict=True):
+        if value.ranked and value.dtype != object:
+            shape = tuple([n if type(n) is int else dims.evaluate(n, sizes) for n in value.shape])
+            if array.shape != shape or array.dtype != value.dtype:
+                what = f"{maker.label} gave" if maker else "A nested graph was given"
+                raise ModelError(
+                    f"{what} {array.dtype}{show_shape(array.shape)}, where the model's types "
+                    f"call for {value.dtype}{show_shape(shape)}."
+                )
+
+
+def _dense(arrays: Sequence[Any]) -> list[Any]:
+    return [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in arrays]
+
+
+def _copied(result: Any) -> Any:
+    return result.copy() if isinstance(result, np.ndarray) else copy.deepcopy(result)
