@@ -45,6 +45,8 @@ class Op:
     resolve(builder, *values)    the node in plainer ops, now that more is known of its inputs;
                                  None to keep it
     specialize(*arrays)          in place of `reference`: a Graph to run on these very inputs
+    gradient(builder, dy, y, *values)
+                                 the gradient of each input, or None, from that of the result `y`
     """
 
     name: str
@@ -62,6 +64,7 @@ class Op:
     accepts_unranked: bool = False
     version: int = 1
     """Raised whenever the op's meaning or attributes change."""
+    gradient: Callable[..., Any] | None = None
 
     def __repr__(self) -> str:
         return self.name

@@ -2,7 +2,18 @@
 
 from collections.abc import Callable
 
-from fusewright.kernels import attention, elementwise, product, reduction, rows, window, winograd
+from fusewright.kernels import (
+    attention,
+    banded,
+    elementwise,
+    product,
+    reduction,
+    rows,
+    scatter,
+    statistics,
+    window,
+    winograd,
+)
 from fusewright.kernels.kernel import Kernel
 
 GENERATORS: dict[str, Callable[[Kernel], None]] = {
@@ -17,10 +28,17 @@ GENERATORS: dict[str, Callable[[Kernel], None]] = {
     "LogSoftmax": rows.softmax,
     "LayerNormalization": rows.normalization,
     "RMSNormalization": rows.normalization,
+    "packed_filter_gradient": banded.banded,
+    "line_moments": statistics.line_statistics,
+    "line_sums": statistics.line_statistics,
+    "scatter_sum": scatter.scatter_sum,
     **dict.fromkeys(reduction.COMBINE, reduction.reduce),
 }
 """For each op that a group can be built around, what writes the group's kernel."""
 
 
 def generate(k: Kernel) -> None:
-    (GENERATORS[k.anchor.op.name] if k.has_anchor else elementwise.elementwise)(k)
+    if len(k.anchors) > 1:
+        banded.banded(k)
+    else:
+        (GENERATORS[k.anchor.op.name] if k.anchors else elementwise.elementwise)(k)

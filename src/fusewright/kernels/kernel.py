@@ -77,7 +77,7 @@ class Kernel(Function):
         self.pitch = pitch
         """How many elements apart the rows of a tensor lie in memory."""
         self.pointwise = {node for node in nodes if node.op.formula or node.op.index}
-        self._anchors = [node for node in nodes if node not in self.pointwise]
+        self.anchors = [node for node in nodes if node not in self.pointwise]
         self.arguments: list[Size | Value] = []
         self.tasks: Size = 1
         self.scratch_bytes: Size = 0
@@ -90,12 +90,8 @@ class Kernel(Function):
         self._lane: dict[int, Dim] = {}
 
     @property
-    def has_anchor(self) -> bool:
-        return bool(self._anchors)
-
-    @property
     def anchor(self) -> Node:
-        (anchor,) = self._anchors
+        (anchor,) = self.anchors
         return anchor
 
     def _next_cell(self) -> Vec:

@@ -179,11 +179,15 @@ def _widen_rows(
         entry.store_pointer(copy)
 
 
-def panel_spans(k: Kernel, tile: Tile, start: Size, columns: Size) -> Iterator[Span]:
+def panel_spans(
+    k: Kernel, tile: Tile, start: Size, columns: Size, lanes: int | None = None
+) -> Iterator[Span]:
     """The columns of the panel at `start`. Only the last panel can be narrow."""
     full, narrow = columns % tile.width == 0, dims.proves_at_most(columns, tile.width - 1)
     for whole in k.branches(full if full or narrow else k.less(start + tile.width - 1, columns)):
-        yield from k.spans(tile.width if whole else columns % tile.width, start, tile.lanes)
+        yield from k.spans(
+            tile.width if whole else columns % tile.width, start, lanes or tile.lanes
+        )
 
 
 def finish_tile(

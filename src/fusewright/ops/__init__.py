@@ -2,6 +2,7 @@
 
 from fusewright.ops import (
     attention,
+    batch_norm,
     control,
     delegated,
     elementwise,
@@ -23,6 +24,7 @@ from fusewright.ops import (
 
 __all__ = [
     "attention",
+    "batch_norm",
     "control",
     "delegated",
     "elementwise",

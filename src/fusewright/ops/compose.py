@@ -3,16 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from fusewright.ir import dims
 from fusewright.ir.builder import Builder
 from fusewright.ir.dims import Size
-from fusewright.ir.graph import Value
-from fusewright.ops.movement import replaced
+from fusewright.ir.graph import Node, Value
+from fusewright.ir.op import Array, lookup
+
+
+def replaced(items: Sequence[Any], axis: int, *new: Any) -> tuple[Any, ...]:
+    """`items` with the one at `axis` replaced by any number of others."""
+    return (*items[:axis], *new, *items[axis + 1 :])
+
+
+def literal(b: Builder, data: ArrayLike, dtype: DTypeLike | None = None) -> Value:
+    return replace(b.constant(data, dtype), literal=True)
+
+
+def _rearranged(x: Value, data: Array, op: str, **attrs: Any) -> Value:
+    maker = Node(lookup(op), (x,), attrs)
+    return replace(x, shape=data.shape, data=data, known=data, made_by=maker)
 
 
 def reshape(b: Builder, x: Value, shape: Iterable[Size]) -> Value:
@@ -21,7 +36,7 @@ def reshape(b: Builder, x: Value, shape: Iterable[Size]) -> Value:
         return x
     fits = dims.is_static(shape) and dims.prod(shape) == x.size
     if x.data is not None and fits and min(dims.static(shape), default=0) >= 0:
-        return b.constant(x.data.reshape(dims.static(shape)), name=x.name)
+        return _rearranged(x, x.data.reshape(dims.static(shape)), "Reshape", shape=shape)
     return b.Reshape(x, shape=shape)
 
 
@@ -30,7 +45,7 @@ def transpose(b: Builder, x: Value, perm: Iterable[int]) -> Value:
     if perm == tuple(range(x.rank)):
         return x
     if x.data is not None and sorted(perm) == list(range(x.rank)):
-        return b.constant(x.data.transpose(perm), name=x.name)
+        return _rearranged(x, x.data.transpose(perm), "Transpose", perm=perm)
     return b.Transpose(x, perm=perm)
 
 
@@ -72,7 +87,7 @@ def broadcast_to(b: Builder, x: Value, shape: Iterable[Size]) -> Value:
 def full(b: Builder, shape: Iterable[Size], number: Any, dtype: DTypeLike) -> Value:
     shape = tuple(shape)
     if dims.is_static(shape) and 0 <= dims.bounds(dims.prod(shape))[0] <= 1 << 14:
-        return b.constant(np.full(dims.static(shape), number, dtype))
+        return literal(b, np.full(dims.static(shape), number, dtype))
     return b.Expand(b.constant(number, dtype), shape=shape)
 
 

@@ -15,6 +15,7 @@ from fusewright.ir.graph import Value
 from fusewright.ir.guards import Checks
 from fusewright.ir.op import Array, DType, Op, Type, define
 from fusewright.ops.numpy_math import NumpyMath, precise
+from fusewright.ops.terms import Ops, Term, on_terms
 
 BOOL = np.dtype(bool)
 _NUMPY = NumpyMath()
@@ -52,12 +53,17 @@ def elementwise(
     formula: Callable[..., Any],
     dtype: Callable[..., DType] = _numeric,
     on_sizes: Callable[..., Size | None] | None = None,
+    *,
+    derivative: Callable[..., Any] | None = None,
     **rules: Any,
 ) -> Op:
     """Define an op by its `formula(math, *elements, **attrs)`. Its inputs broadcast.
 
     `on_sizes` is the same function of symbolic integers, or None where it cannot tell.
+    `derivative(m, dy, y, *inputs, **attrs)` is its gradient rule, on terms.
     """
+    if derivative:
+        rules["gradient"] = on_terms(derivative)
     code = formula.__code__
     arity = code.co_argcount - 1
     keywords = set(code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount])
@@ -141,63 +147,194 @@ def _is_inf(m: Any, x: Any, *, detect_negative: int, detect_positive: int) -> An
     return ((x == math.inf) & bool(detect_positive)) | ((x == -math.inf) & bool(detect_negative))
 
 
-elementwise("Add", lambda m, x, y: x + y, on_sizes=lambda a, b: a + b, commutative=True)
-elementwise("Sub", lambda m, x, y: x - y, on_sizes=lambda a, b: a - b)
-elementwise("Mul", lambda m, x, y: x * y, on_sizes=lambda a, b: a * b, commutative=True)
-elementwise("Div", lambda m, x, y: m.divide(x, y), on_sizes=_truncating_div)
-elementwise(
-    "Mod", lambda m, x, y, *, fmod: m.fmod(x, y) if fmod else m.mod(x, y), on_sizes=_remainder
-)
-elementwise("Pow", lambda m, x, y: m.power(x, y), lambda c, x, y: _numeric(c, x))
-elementwise(
-    "Min", lambda m, x, y: m.minimum(x, y), same_dtype, on_sizes=dims.minimum, commutative=True
-)
-elementwise(
-    "Max", lambda m, x, y: m.maximum(x, y), same_dtype, on_sizes=dims.maximum, commutative=True
-)
-elementwise("Clip", _clip, on_sizes=dims.clamp)
-elementwise("Neg", lambda m, x: -x, on_sizes=lambda a: -a)
-elementwise("Abs", lambda m, x: abs(x), on_sizes=lambda a: dims.maximum(a, -a))
-elementwise("Sign", lambda m, x: m.where(x > 0, 1, m.where(x < 0, -m.ones_like(x), x)))
-elementwise("Floor", lambda m, x: m.floor(x))
-elementwise("Ceil", lambda m, x: m.ceil(x))
-elementwise("Round", lambda m, x: m.rint(x))
-elementwise("Reciprocal", lambda m, x: 1 / x)
-elementwise("Sqrt", lambda m, x: m.sqrt(x))
-elementwise("Exp", lambda m, x: m.exp(x))
-elementwise("Log", lambda m, x: m.log(x))
-elementwise("Expm1", lambda m, x: m.expm1(x))
-elementwise("Log1p", lambda m, x: m.log1p(x))
-elementwise("Erf", lambda m, x: m.erf(x))
-elementwise("Sin", lambda m, x: m.sin(x))
-elementwise("Cos", lambda m, x: m.cos(x))
-elementwise("Tan", lambda m, x: m.tan(x))
-elementwise("Asin", lambda m, x: m.arcsin(x))
-elementwise("Acos", lambda m, x: m.arccos(x))
-elementwise("Atan", lambda m, x: m.arctan(x))
-elementwise("Sinh", lambda m, x: m.sinh(x))
-elementwise("Cosh", lambda m, x: m.cosh(x))
-elementwise("Tanh", lambda m, x: m.tanh(x))
-elementwise("Asinh", lambda m, x: m.arcsinh(x))
-elementwise("Acosh", lambda m, x: m.arccosh(x))
-elementwise("Atanh", lambda m, x: m.arctanh(x))
+def _flat(m: Ops, dy: Term, y: Term, x: Term) -> None:
+    return None
 
-elementwise("Relu", lambda m, x: m.maximum(x, 0))
-elementwise("LeakyRelu", lambda m, x, *, alpha: m.where(x < 0, alpha * x, x))
-elementwise("PRelu", lambda m, x, slope: m.where(x < 0, slope * x, x))
-elementwise("ThresholdedRelu", lambda m, x, *, alpha: m.where(x > alpha, x, 0))
-elementwise("Elu", lambda m, x, *, alpha: m.where(x < 0, alpha * m.expm1(x), x))
+
+def _chosen(m: Ops, dy: Term, low: Term, high: Term) -> tuple[Term, Term]:
+    """`dy` goes to the first operand where `low` < `high`. At a tie, each gets half."""
+    first = m.Where(low < high, dy, m.Where(high < low, 0, dy * 0.5))
+    return first, dy - first
+
+
+def _clip_gradient(m: Ops, dy: Term, y: Term, x: Term, low: Term, high: Term) -> Any:
+    above = m.Max(x, low) > high
+    rest = m.Where(above, 0, dy)
+    return m.Where(x < low, 0, rest), m.Where(x < low, rest, 0), m.Where(above, dy, 0)
+
+
+def _power_gradient(m: Ops, dy: Term, y: Term, x: Term, exponent: Term) -> Any:
+    exponent = m.Cast(exponent, to=y.value.dtype)
+    slope = m.Where(m.Equal(exponent, 0), 0, exponent * m.Pow(x, exponent - 1))
+    return dy * slope, m.Where(m.Equal(x, 0), 0, dy * y * m.Log(x))
+
+
+def _gelu_gradient(m: Ops, dy: Term, y: Term, x: Term, *, approximate: str) -> Term:
+    if approximate == "tanh":
+        gain = math.sqrt(8 / math.pi)
+        gate = m.Sigmoid(x * (1 + 0.044715 * x * x) * gain)
+        return dy * gate * (1 + x * (1 - gate) * gain * (1 + 3 * 0.044715 * x * x))
+    density = m.Exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
+    return dy * (0.5 + 0.5 * m.Erf(x * math.sqrt(0.5)) + x * density)
+
+
+def _mish_gradient(m: Ops, dy: Term, y: Term, x: Term) -> Term:
+    gate = m.Tanh(m.Softplus(x))
+    return dy * (gate + x * (1 - gate * gate) * m.Sigmoid(x))
+
+
 elementwise(
-    "Celu", lambda m, x, *, alpha: m.maximum(x, 0) + m.minimum(alpha * m.expm1(x / alpha), 0)
+    "Add",
+    lambda m, x, y: x + y,
+    on_sizes=lambda a, b: a + b,
+    commutative=True,
+    derivative=lambda m, dy, y, a, b: (dy, dy),
 )
-elementwise("Selu", lambda m, x, *, alpha, gamma: gamma * m.where(x > 0, x, alpha * m.expm1(x)))
-elementwise("Sigmoid", lambda m, x: m.sigmoid(x))
-elementwise("HardSigmoid", lambda m, x, *, alpha, beta: _clip(m, alpha * x + beta, 0, 1))
-elementwise("HardSwish", lambda m, x: x * _clip(m, x * (1 / 6) + 0.5, 0, 1))
-elementwise("Softplus", _softplus)
-elementwise("Softsign", lambda m, x: x / (1 + abs(x)))
-elementwise("Mish", lambda m, x: x * m.tanh(_softplus(m, x)))
-elementwise("Gelu", _gelu, expand=_expand_gelu)
+elementwise(
+    "Sub",
+    lambda m, x, y: x - y,
+    on_sizes=lambda a, b: a - b,
+    derivative=lambda m, dy, y, a, b: (dy, -dy),
+)
+elementwise(
+    "Mul",
+    lambda m, x, y: x * y,
+    on_sizes=lambda a, b: a * b,
+    commutative=True,
+    derivative=lambda m, dy, y, a, b: (dy * b, dy * a),
+)
+elementwise(
+    "Div",
+    lambda m, x, y: m.divide(x, y),
+    on_sizes=_truncating_div,
+    derivative=lambda m, dy, y, a, b: (dy / b, -dy * y / b),
+)
+elementwise(
+    "Mod",
+    lambda m, x, y, *, fmod: m.fmod(x, y) if fmod else m.mod(x, y),
+    on_sizes=_remainder,
+    derivative=lambda m, dy, y, a, b, fmod: (dy, -dy * m.Round((a - y) / b)),
+)
+elementwise(
+    "Pow", lambda m, x, y: m.power(x, y), lambda c, x, y: _numeric(c, x), derivative=_power_gradient
+)
+elementwise(
+    "Min",
+    lambda m, x, y: m.minimum(x, y),
+    same_dtype,
+    on_sizes=dims.minimum,
+    commutative=True,
+    derivative=lambda m, dy, y, a, b: _chosen(m, dy, a, b),
+)
+elementwise(
+    "Max",
+    lambda m, x, y: m.maximum(x, y),
+    same_dtype,
+    on_sizes=dims.maximum,
+    commutative=True,
+    derivative=lambda m, dy, y, a, b: _chosen(m, dy, b, a),
+)
+elementwise("Clip", _clip, on_sizes=dims.clamp, derivative=_clip_gradient)
+elementwise("Neg", lambda m, x: -x, on_sizes=lambda a: -a, derivative=lambda m, dy, y, x: -dy)
+elementwise(
+    "Abs",
+    lambda m, x: abs(x),
+    on_sizes=lambda a: dims.maximum(a, -a),
+    derivative=lambda m, dy, y, x: dy * m.Sign(x),
+)
+elementwise(
+    "Sign", lambda m, x: m.where(x > 0, 1, m.where(x < 0, -m.ones_like(x), x)), derivative=_flat
+)
+elementwise("Floor", lambda m, x: m.floor(x), derivative=_flat)
+elementwise("Ceil", lambda m, x: m.ceil(x), derivative=_flat)
+elementwise("Round", lambda m, x: m.rint(x), derivative=_flat)
+elementwise("Reciprocal", lambda m, x: 1 / x, derivative=lambda m, dy, y, x: -dy * y * y)
+elementwise("Sqrt", lambda m, x: m.sqrt(x), derivative=lambda m, dy, y, x: dy * 0.5 / y)
+elementwise("Exp", lambda m, x: m.exp(x), derivative=lambda m, dy, y, x: dy * y)
+elementwise("Log", lambda m, x: m.log(x), derivative=lambda m, dy, y, x: dy / x)
+elementwise("Expm1", lambda m, x: m.expm1(x), derivative=lambda m, dy, y, x: dy * m.Exp(x))
+elementwise("Log1p", lambda m, x: m.log1p(x), derivative=lambda m, dy, y, x: dy / (1 + x))
+elementwise(
+    "Erf",
+    lambda m, x: m.erf(x),
+    derivative=lambda m, dy, y, x: dy * m.Exp(-x * x) * (2 / math.sqrt(math.pi)),
+)
+elementwise("Sin", lambda m, x: m.sin(x), derivative=lambda m, dy, y, x: dy * m.Cos(x))
+elementwise("Cos", lambda m, x: m.cos(x), derivative=lambda m, dy, y, x: -dy * m.Sin(x))
+elementwise("Tan", lambda m, x: m.tan(x), derivative=lambda m, dy, y, x: dy * (1 + y * y))
+elementwise("Asin", lambda m, x: m.arcsin(x), derivative=lambda m, dy, y, x: dy / m.Sqrt(1 - x * x))
+elementwise(
+    "Acos", lambda m, x: m.arccos(x), derivative=lambda m, dy, y, x: -dy / m.Sqrt(1 - x * x)
+)
+elementwise("Atan", lambda m, x: m.arctan(x), derivative=lambda m, dy, y, x: dy / (1 + x * x))
+elementwise("Sinh", lambda m, x: m.sinh(x), derivative=lambda m, dy, y, x: dy * m.Cosh(x))
+elementwise("Cosh", lambda m, x: m.cosh(x), derivative=lambda m, dy, y, x: dy * m.Sinh(x))
+elementwise("Tanh", lambda m, x: m.tanh(x), derivative=lambda m, dy, y, x: dy * (1 - y * y))
+elementwise(
+    "Asinh", lambda m, x: m.arcsinh(x), derivative=lambda m, dy, y, x: dy / m.Sqrt(x * x + 1)
+)
+elementwise(
+    "Acosh", lambda m, x: m.arccosh(x), derivative=lambda m, dy, y, x: dy / m.Sqrt(x * x - 1)
+)
+elementwise("Atanh", lambda m, x: m.arctanh(x), derivative=lambda m, dy, y, x: dy / (1 - x * x))
+
+elementwise(
+    "Relu", lambda m, x: m.maximum(x, 0), gradient=lambda b, dy, y, x: b.relu_gradient(dy, y)
+)
+elementwise(
+    "relu_gradient",
+    lambda m, dy, y: m.where(y > 0, dy, 0),
+    expand=lambda b, dy, y: b.Where(b.Greater(y, 0), dy, 0),
+)
+elementwise(
+    "LeakyRelu",
+    lambda m, x, *, alpha: m.where(x < 0, alpha * x, x),
+    derivative=lambda m, dy, y, x, alpha: m.Where(x > 0, dy, alpha * dy),
+)
+elementwise(
+    "PRelu",
+    lambda m, x, slope: m.where(x < 0, slope * x, x),
+    derivative=lambda m, dy, y, x, slope: (m.Where(x > 0, dy, slope * dy), dy * m.Min(x, 0)),
+)
+elementwise(
+    "ThresholdedRelu",
+    lambda m, x, *, alpha: m.where(x > alpha, x, 0),
+    derivative=lambda m, dy, y, x, alpha: m.Where(x > alpha, dy, 0),
+)
+elementwise(
+    "Elu",
+    lambda m, x, *, alpha: m.where(x < 0, alpha * m.expm1(x), x),
+    derivative=lambda m, dy, y, x, alpha: m.Where(x > 0, dy, dy * (y + alpha)),
+)
+elementwise(
+    "Celu",
+    lambda m, x, *, alpha: m.maximum(x, 0) + m.minimum(alpha * m.expm1(x / alpha), 0),
+    derivative=lambda m, dy, y, x, alpha: m.Where(x > 0, dy, dy * m.Exp(x / alpha)),
+)
+elementwise(
+    "Selu",
+    lambda m, x, *, alpha, gamma: gamma * m.where(x > 0, x, alpha * m.expm1(x)),
+    derivative=lambda m, dy, y, x, alpha, gamma: dy * m.Where(x > 0, gamma, y + alpha * gamma),
+)
+elementwise("Sigmoid", lambda m, x: m.sigmoid(x), derivative=lambda m, dy, y, x: dy * y * (1 - y))
+elementwise(
+    "HardSigmoid",
+    lambda m, x, *, alpha, beta: _clip(m, alpha * x + beta, 0, 1),
+    derivative=lambda m, dy, y, x, alpha, beta: m.Where((y > 0) & (y < 1), dy * alpha, 0),
+)
+elementwise(
+    "HardSwish",
+    lambda m, x: x * _clip(m, x * (1 / 6) + 0.5, 0, 1),
+    derivative=lambda m, dy, y, x: m.Where(x > -3, m.Where(x < 3, dy * (x / 3 + 0.5), dy), 0),
+)
+elementwise("Softplus", _softplus, derivative=lambda m, dy, y, x: dy * m.Sigmoid(x))
+elementwise(
+    "Softsign",
+    lambda m, x: x / (1 + abs(x)),
+    derivative=lambda m, dy, y, x: dy / ((1 + m.Abs(x)) * (1 + m.Abs(x))),
+)
+elementwise("Mish", lambda m, x: x * m.tanh(_softplus(m, x)), derivative=_mish_gradient)
+elementwise("Gelu", _gelu, expand=_expand_gelu, derivative=_gelu_gradient)
 
 elementwise("Equal", lambda m, x, y: x == y, _predicate, _equal, commutative=True)
 elementwise("Less", lambda m, x, y: x < y, _predicate, _less)
@@ -216,6 +353,16 @@ elementwise("BitwiseOr", lambda m, x, y: x | y, commutative=True)
 elementwise("BitwiseXor", lambda m, x, y: x ^ y, commutative=True)
 elementwise("BitShift", lambda m, x, y, *, direction: x << y if direction == "LEFT" else x >> y)
 elementwise(
-    "Where", lambda m, c, x, y: m.where(c, x, y), _selected, lambda c, a, b: c * a + (1 - c) * b
+    "Where",
+    lambda m, c, x, y: m.where(c, x, y),
+    _selected,
+    lambda c, a, b: c * a + (1 - c) * b,
+    derivative=lambda m, dy, y, c, a, b: (None, m.Where(c, dy, 0), m.Where(c, 0, dy)),
 )
-elementwise("Cast", lambda m, x, *, to: m.cast(x, to), lambda c, x, *, to: np.dtype(to), _cast_size)
+elementwise(
+    "Cast",
+    lambda m, x, *, to: m.cast(x, to),
+    lambda c, x, *, to: np.dtype(to),
+    _cast_size,
+    derivative=lambda m, dy, y, x, to: dy,
+)

@@ -36,6 +36,13 @@ GROUPS: dict[str, Op] = {
 """They differ in name only, which tells what the body is built around."""
 
 
+CONV_BN, ADD_RELU, DCONV_DRELU_DBN = (
+    define(f"fused_{name}", infer=_group_type, expand=_expand_group)
+    for name in ("scale_bias_relu_conv_bn", "scale_bias_add_relu", "dconv_drelu_dbn")
+)
+"""The groups of a residual unit in training. No other pass adds to them."""
+
+
 def is_group(node: Node) -> bool:
     return node.op.expand is _expand_group
 

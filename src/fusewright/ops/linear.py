@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from fusewright.ir import dims
+from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Value
 from fusewright.ir.guards import Checks
 from fusewright.ir.op import Type, define
+from fusewright.ops import adjoints, compose
 from fusewright.ops.elementwise import same_dtype
 from fusewright.ops.numpy_math import precise
 
@@ -19,4 +22,16 @@ def _matmul_type(c: Checks, a: Value, b: Value) -> Type:
     return Type(same_dtype(c, a, b), (*batch, a.shape[-2], b.shape[-1]))
 
 
-define("MatMul", infer=_matmul_type, reference=lambda a, b: np.matmul(precise(a), precise(b)))
+def _matmul_gradient(b: Builder, dy: Value, y: Value, x: Value, w: Value) -> tuple[Value, Value]:
+    dx = adjoints.unbroadcast(b, b.MatMul(dy, compose.move_axis(b, w, -1, -2)), x.shape)
+    if w.rank == 2:  # One long sum, and no product for each matrix of the stack.
+        x, dy = (compose.reshape(b, v, (dims.prod(v.shape[:-1]), v.shape[-1])) for v in (x, dy))
+    return dx, adjoints.unbroadcast(b, b.MatMul(compose.move_axis(b, x, -1, -2), dy), w.shape)
+
+
+define(
+    "MatMul",
+    infer=_matmul_type,
+    reference=lambda a, b: np.matmul(precise(a), precise(b)),
+    gradient=_matmul_gradient,
+)

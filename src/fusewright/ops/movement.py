@@ -13,6 +13,7 @@ import numpy as np
 
 from fusewright.errors import IndexRangeError
 from fusewright.ir import dims
+from fusewright.ir.builder import Builder
 from fusewright.ir.dims import Shape, Size
 from fusewright.ir.expr import (
     Choose,
@@ -30,22 +31,21 @@ from fusewright.ir.expr import (
 from fusewright.ir.graph import Value
 from fusewright.ir.guards import Checks
 from fusewright.ir.op import Array, DType, Type, define
+from fusewright.ops import adjoints, compose
+from fusewright.ops.compose import replaced as replaced
 from fusewright.ops.elementwise import same_dtype
 
 INT64 = np.dtype(np.int64)
 
 
-def _movement(name: str, infer: Any, reference: Any, index: Any) -> None:
-    define(name, infer=infer, reference=reference, index=index, symbolic=reference)
+def _movement(name: str, infer: Any, reference: Any, index: Any, gradient: Any) -> None:
+    define(
+        name, infer=infer, reference=reference, index=index, symbolic=reference, gradient=gradient
+    )
 
 
 def _sizes(c: Checks, shape: Shape) -> Shape:
     return tuple(c.size(size, "an output axis") for size in shape)
-
-
-def replaced(items: Sequence[Any], axis: int, *new: Any) -> tuple[Any, ...]:
-    """`items` with the one at `axis` replaced by any number of others."""
-    return (*items[:axis], *new, *items[axis + 1 :])
 
 
 def _reshape_type(c: Checks, x: Value, *, shape: Shape) -> Type:
@@ -72,7 +72,13 @@ def _reshape_index(read: Reader, at: Index, x: Value, *, shape: Shape) -> Expr:
     return read(x, tuple(source))
 
 
-_movement("Reshape", _reshape_type, lambda x, *, shape: x.reshape(shape), _reshape_index)
+_movement(
+    "Reshape",
+    _reshape_type,
+    lambda x, *, shape: x.reshape(shape),
+    _reshape_index,
+    lambda b, dy, y, x, *, shape: compose.reshape(b, dy, x.shape),
+)
 
 
 def inverse(perm: Sequence[int]) -> tuple[int, ...]:
@@ -89,6 +95,7 @@ _movement(
     _transpose_type,
     lambda x, *, perm: x.transpose(perm),
     lambda read, at, x, *, perm: read(x, tuple(at[axis] for axis in inverse(perm))),
+    lambda b, dy, y, x, *, perm: b.Transpose(dy, perm=inverse(perm)),
 )
 
 
@@ -116,7 +123,15 @@ def _slice_index(
     return read(x, tuple(s + i * step for s, i, step in zip(starts, at, steps, strict=True)))
 
 
-_movement("Slice", _slice_type, _slice, _slice_index)
+def _slice_gradient(
+    b: Builder, dy: Value, y: Value, x: Value, *, starts: Shape, steps: Sequence[int], **_: Any
+) -> Value:
+    for axis, place in enumerate(zip(starts, steps, x.shape, strict=True)):
+        dy = adjoints.spread(b, dy, axis, *place)
+    return dy
+
+
+_movement("Slice", _slice_type, _slice, _slice_index, _slice_gradient)
 
 
 def _concat_type(c: Checks, first: Value, *others: Value, axis: int) -> Type:
@@ -151,7 +166,13 @@ def _concat_index(read: Reader, at: Index, *parts: Value, axis: int) -> Expr:
     return chosen
 
 
-_movement("Concat", _concat_type, lambda *xs, axis: np.concatenate(xs, axis), _concat_index)
+_movement(
+    "Concat",
+    _concat_type,
+    lambda *xs, axis: np.concatenate(xs, axis),
+    _concat_index,
+    lambda b, dy, y, *xs, axis: compose.split(b, dy, axis, [x.shape[axis] for x in xs]),
+)
 
 
 def _expand_type(c: Checks, x: Value, *, shape: Shape) -> Type:
@@ -167,6 +188,7 @@ _movement(
     _expand_type,
     lambda x, *, shape: np.broadcast_to(x, np.broadcast_shapes(x.shape, shape)),
     _expand_index,
+    lambda b, dy, y, x, *, shape: adjoints.unbroadcast(b, dy, x.shape),
 )
 
 
@@ -219,7 +241,20 @@ def _pad_index(
     return inside(padded if mode == "constant" else [])
 
 
-define("Pad", infer=_pad_type, reference=_pad, index=_pad_index)
+def _pad_gradient(
+    b: Builder, dy: Value, y: Value, x: Value, fill: Value, *, before: Any, after: Any, mode: str
+) -> tuple[Value, Value | None]:
+    if mode == "constant":
+        dx = compose.pad(b, dy, [-n for n in before], [-n for n in after])
+        return dx, b.Sub(*(adjoints.unbroadcast(b, part, ()) for part in (dy, dx)))
+    for axis, size in enumerate(x.shape):
+        if (before[axis], after[axis]) != (0, 0):
+            places = compose.pad(b, b.Iota(count=size), [before[axis]], [after[axis]], mode=mode)
+            dy = adjoints.scatter_along(b, dy, places, axis, size)
+    return dy, None
+
+
+define("Pad", infer=_pad_type, reference=_pad, index=_pad_index, gradient=_pad_gradient)
 
 
 def check_indices(indices: Array, size: int) -> None:
@@ -267,7 +302,25 @@ def _gather_index(read: Reader, at: Index, x: Value, indices: Value, *, axis: in
     )
 
 
-define("Gather", infer=_gather_type, reference=_gather, index=_gather_index, symbolic=_gather_sizes)
+def _gather_gradient(
+    b: Builder, dy: Value, y: Value, x: Value, indices: Value, *, axis: int
+) -> Any:
+    size = x.shape[axis]
+    dy = compose.reshape(b, dy, replaced(x.shape, axis, indices.size))
+    if (place := indices.scalar) is not None:
+        return adjoints.spread(b, dy, axis, place if place >= 0 else place + size, 1, size), None
+    places = compose.reshape(b, indices, [indices.size])
+    return adjoints.scatter_along(b, dy, places, axis, size), None
+
+
+define(
+    "Gather",
+    infer=_gather_type,
+    reference=_gather,
+    index=_gather_index,
+    symbolic=_gather_sizes,
+    gradient=_gather_gradient,
+)
 
 
 def _gather_elements_type(c: Checks, x: Value, indices: Value, *, axis: int) -> Type:
@@ -286,11 +339,20 @@ def _gather_elements_index(read: Reader, at: Index, x: Value, indices: Value, *,
     return look_up(read, indices, at, x.shape[axis], lambda i: read(x, replaced(at, axis, i)))
 
 
+def _gather_elements_gradient(
+    b: Builder, dy: Value, y: Value, x: Value, indices: Value, *, axis: int
+) -> Any:
+    sums = adjoints.scatter_along(b, dy, indices, axis, x.shape[axis])
+    unread = [size - read for size, read in zip(x.shape, sums.shape, strict=True)]
+    return compose.pad(b, sums, [0] * x.rank, unread), None
+
+
 define(
     "GatherElements",
     infer=_gather_elements_type,
     reference=_gather_elements,
     index=_gather_elements_index,
+    gradient=_gather_elements_gradient,
 )
 
 define(

@@ -16,6 +16,7 @@ from fusewright.ir.guards import Checks
 from fusewright.ir.op import Array, Type, define
 from fusewright.ops.elementwise import same_dtype
 from fusewright.ops.numpy_math import is_float, precise
+from fusewright.ops.terms import Ops, Term, on_terms
 
 
 def _row_type(c: Checks, x: Value, *per_column: Value, **_: Any) -> Type:
@@ -43,8 +44,22 @@ def _log_softmax(x: Array) -> Any:
     return shifted - np.log1p(others + (peaks - 1))
 
 
-define("Softmax", infer=_row_type, reference=_softmax)
-define("LogSoftmax", infer=_row_type, reference=_log_softmax)
+def _along_rows(op: str, x: Term) -> Term:
+    return Term(x.m, x.m.b.op(op, x.value, axes=[x.value.rank - 1]))
+
+
+@on_terms
+def _softmax_gradient(m: Ops, dy: Term, y: Term, x: Term) -> Term:
+    return y * (dy - _along_rows("ReduceSum", dy * y))
+
+
+@on_terms
+def _log_softmax_gradient(m: Ops, dy: Term, y: Term, x: Term) -> Term:
+    return dy - m.Exp(y) * _along_rows("ReduceSum", dy)
+
+
+define("Softmax", infer=_row_type, reference=_softmax, gradient=_softmax_gradient)
+define("LogSoftmax", infer=_row_type, reference=_log_softmax, gradient=_log_softmax_gradient)
 
 
 def _row_mean(x: Array) -> Any:
@@ -68,10 +83,22 @@ def _expand_rms_norm(b: Builder, x: Value, scale: Value, *, epsilon: float) -> V
     return b.Mul(normal if wide is x else b.Cast(normal, to=x.dtype), scale)
 
 
+@on_terms
+def _layer_norm_gradient(
+    m: Ops, dy: Term, y: Term, x: Term, scale: Term, bias: Term, *, epsilon: float
+) -> tuple[Term, ...]:
+    centered = x - _along_rows("ReduceMean", x)
+    inverse = 1 / m.Sqrt(_along_rows("ReduceMean", centered * centered) + epsilon)
+    normal, scaled = centered * inverse, dy * scale
+    dx = scaled - _along_rows("ReduceMean", scaled)
+    return (dx - normal * _along_rows("ReduceMean", scaled * normal)) * inverse, dy * normal, dy
+
+
 define(
     "LayerNormalization",
     infer=lambda c, x, scale, bias, *, epsilon: _row_type(c, x, scale, bias),
     reference=_layer_norm,
+    gradient=_layer_norm_gradient,
 )
 define(
     "RMSNormalization",

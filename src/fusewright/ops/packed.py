@@ -13,9 +13,11 @@ import numpy as np
 
 from fusewright.ir import dims
 from fusewright.ir.builder import Builder
-from fusewright.ir.dims import Size
+from fusewright.ir.dims import Shape, Size
 from fusewright.ir.graph import Node, Value
-from fusewright.ir.op import DType, define
+from fusewright.ir.guards import Checks
+from fusewright.ir.op import DType, Type, define
+from fusewright.ops import compose
 
 
 def cell_length(dtype: DType) -> int:
@@ -67,6 +69,13 @@ def pack_filters(b: Builder, w: Value, group: int, width: int) -> Value:
     return pack(b, b.Reshape(grouped, shape=(group, taps * w.shape[1], each)), width)
 
 
+def as_filters(b: Builder, unpacked: Value, filters: Shape) -> Value:
+    """[group, taps * C, O / group] as `filters`, which is [O, C, *kernel]."""
+    group, _, each = unpacked.shape
+    split = b.Reshape(unpacked, shape=(group, dims.prod(filters[2:]), filters[1], each))
+    return b.Reshape(b.Transpose(split, perm=(0, 3, 2, 1)), shape=filters)
+
+
 def optional_inputs(others: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value]]:
     """The inputs after the panels, as (fill, excess). Either may be absent.
 
@@ -98,12 +107,8 @@ def _expand_conv(
             x, *fill, before=(0, *pads[:rank], 0), after=(0, *pads[rank:], 0), mode="constant"
         )
         attrs["pads"] = [0] * len(pads)
-    group, each = attrs["group"], filters[0] // attrs["group"]
-    shape = (group, dims.prod(filters[2:]), filters[1], each)
-    grouped = b.Transpose(
-        b.Reshape(_weights(b, panels, excess, each), shape=shape), perm=(0, 3, 2, 1)
-    )
-    return b.conv_nhwc(summed(b, x), b.Reshape(grouped, shape=filters), **attrs)
+    w = as_filters(b, _weights(b, panels, excess, filters[0] // attrs["group"]), filters)
+    return b.conv_nhwc(summed(b, x), w, **attrs)
 
 
 def _expand_depthwise(b: Builder, x: Value, w: Value, **attrs: Any) -> Value:
@@ -117,7 +122,34 @@ def _expand_matmul(b: Builder, a: Value, panels: Value, *excess: Value, columns:
     return b.MatMul(summed(b, a), _weights(b, panels, excess, columns))
 
 
+def is_depthwise(filters: Shape, group: int) -> bool:
+    return bool(filters[1] == 1 and filters[0] == group > 1)
+
+
+def _expand_filter_gradient(
+    b: Builder, x: Value, dy: Value, *, parts: int, width: int, **attrs: Any
+) -> Value:
+    """`conv_filter_gradient` for each of `parts` runs of lines, packed, in at least 32 bits."""
+    x, dy = compose.widen(b, x), compose.widen(b, dy)
+    images, height = dy.shape[:2]
+    lines = b.Reshape(b.Iota(count=images * height), shape=(images, height, 1, 1))
+    owner = b.Div(b.Sub(b.Mul(b.Add(lines, 1), parts), 1), dims.maximum(images * height, 1))
+    group = 1 if is_depthwise(attrs["filters"], attrs["group"]) else attrs["group"]
+    shares = (b.Where(b.Equal(owner, part), dy, 0) for part in range(parts))
+    gradients = (b.conv_filter_gradient(x, share, **attrs) for share in shares)
+    return compose.stack(b, [pack_filters(b, dw, group, width) for dw in gradients], 0)
+
+
+def _filter_gradient_type(
+    c: Checks, x: Value, dy: Value, *, parts: int, width: int, filters: Shape, group: int, **_: Any
+) -> Type:
+    group = 1 if is_depthwise(filters, group) else group
+    shape = (parts, group, dims.ceildiv(filters[0] // group, width), dims.prod(filters[1:]), width)
+    return Type(np.promote_types(x.dtype, np.float32), shape)
+
+
 PACKED = {
+    define("packed_filter_gradient", infer=_filter_gradient_type, expand=_expand_filter_gradient),
     define("packed_matmul", expand=_expand_matmul),
     define("packed_conv", expand=_expand_conv),
     define("depthwise_conv", expand=_expand_depthwise),

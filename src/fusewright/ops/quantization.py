@@ -11,6 +11,10 @@ from fusewright.ir.guards import Checks
 from fusewright.ir.op import DType
 from fusewright.ops.elementwise import elementwise, same_dtype
 from fusewright.ops.numpy_math import is_float
+from fusewright.ops.terms import Ops, Term
+
+SMALLEST_STEP = 2.0**-60
+"""The product of two steps is then still a normal float32."""
 
 
 def _quantized(c: Checks, x: Value, scale: Value, zero: Value) -> DType:
@@ -39,3 +43,23 @@ def _dequantize(m: Any, x: Any, scale: Any, zero: Any) -> Any:
 
 elementwise("QuantizeLinear", _quantize, _quantized)
 elementwise("DequantizeLinear", _dequantize, _dequantized, folding="never")
+
+
+def _rounded(m: Any, x: Any, scale: Any, zero: Any) -> Any:
+    return _dequantize(m, _quantize(m, x, scale, zero), scale, zero)
+
+
+def _straight_through(m: Ops, dy: Term, y: Term, x: Term, scale: Term, zero: Term) -> Any:
+    """Rounding counts as the identity, and saturation as a constant."""
+    limits, level = np.iinfo(zero.value.dtype), x / scale + m.Cast(zero, to=x.value.dtype)
+    return m.Where((level >= limits.min - 0.5) & (level <= limits.max + 0.5), dy, 0), None, None
+
+
+STRAIGHT_THROUGH = elementwise(
+    "straight_through",
+    _rounded,
+    lambda c, x, scale, zero: same_dtype(c, x, scale),
+    derivative=_straight_through,
+    expand=lambda b, x, *step: b.DequantizeLinear(b.QuantizeLinear(x, *step), *step),
+)
+"""A QuantizeLinear and DequantizeLinear pair that gradients pass through."""

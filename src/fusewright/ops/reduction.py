@@ -13,6 +13,7 @@ from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Value
 from fusewright.ir.guards import Checks
 from fusewright.ir.op import Array, DType, Type, define
+from fusewright.ops import compose
 from fusewright.ops.numpy_math import NumpyMath, is_float, precise
 
 Axes = tuple[int, ...]
@@ -33,11 +34,14 @@ def _reduce_type(c: Checks, x: Value, *, axes: Axes) -> Type:
     return Type(x.dtype, tuple(1 if axis in axes else n for axis, n in enumerate(x.shape)))
 
 
-def _reduction(name: str, function: Callable[..., Any], *, on_sizes: bool = False) -> None:
+def _reduction(
+    name: str, function: Callable[..., Any], gradient: Any, *, on_sizes: bool = False
+) -> None:
     def reference(x: Array, *, axes: Axes) -> Any:
         return function(precise(x), axis=axes, keepdims=True)
 
-    define(name, infer=_reduce_type, reference=reference, symbolic=reference if on_sizes else None)
+    symbolic = reference if on_sizes else None
+    define(name, infer=_reduce_type, reference=reference, symbolic=symbolic, gradient=gradient)
 
 
 def _mean(x: Array, *, axis: Axes, keepdims: bool) -> Any:
@@ -45,11 +49,42 @@ def _mean(x: Array, *, axis: Axes, keepdims: bool) -> Any:
     return NumpyMath.divide(total, np.array(math.prod(x.shape[a] for a in axis), total.dtype))
 
 
-_reduction("ReduceSum", np.sum, on_sizes=True)
-_reduction("ReduceProd", np.prod, on_sizes=True)
-_reduction("ReduceMean", _mean)
-_reduction("ReduceMax", lambda x, **how: x.max(initial=extreme(x.dtype, highest=False), **how))
-_reduction("ReduceMin", lambda x, **how: x.min(initial=extreme(x.dtype, highest=True), **how))
+def _largest(x: Array, **how: Any) -> Any:
+    return x.max(initial=extreme(x.dtype, highest=False), **how)
+
+
+def _smallest(x: Array, **how: Any) -> Any:
+    return x.min(initial=extreme(x.dtype, highest=True), **how)
+
+
+def _sum_gradient(b: Builder, dy: Value, y: Value, x: Value, *, axes: Axes) -> Value:
+    return compose.broadcast_to(b, dy, x.shape)
+
+
+def _mean_gradient(b: Builder, dy: Value, y: Value, x: Value, *, axes: Axes) -> Value:
+    share = b.Div(compose.widen(b, dy), dims.prod(x.shape[axis] for axis in axes))
+    return compose.broadcast_to(b, compose.cast(b, share, x.dtype), x.shape)
+
+
+def _product_gradient(b: Builder, dy: Value, y: Value, x: Value, *, axes: Axes) -> Value:
+    """The product of the other elements, found without dividing by a zero."""
+    is_zero = b.Equal(x, 0)
+    zeros, factors = b.Cast(is_zero, to=np.dtype(np.int32)), b.Where(is_zero, 1, x)
+    others = b.Div(b.Mul(dy, b.ReduceProd(factors, axes=axes)), factors)
+    return b.Where(b.Equal(b.ReduceSum(zeros, axes=axes), zeros), others, 0)
+
+
+def _extreme_gradient(b: Builder, dy: Value, y: Value, x: Value, *, axes: Axes) -> Value:
+    """Equal extremes share the gradient."""
+    hit = b.Equal(x, y)
+    return b.Where(hit, b.Div(dy, b.ReduceSum(b.Cast(hit, to=x.dtype), axes=axes)), 0)
+
+
+_reduction("ReduceSum", np.sum, _sum_gradient, on_sizes=True)
+_reduction("ReduceProd", np.prod, _product_gradient, on_sizes=True)
+_reduction("ReduceMean", _mean, _mean_gradient)
+_reduction("ReduceMax", _largest, _extreme_gradient)
+_reduction("ReduceMin", _smallest, _extreme_gradient)
 
 
 def _arg_extreme(name: str, function: Callable[..., Any], reduction: str) -> None:

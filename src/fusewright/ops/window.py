@@ -7,7 +7,7 @@ automatic padding into it.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from fusewright.ir.graph import Value
 from fusewright.ir.guards import Checks
 from fusewright.ir.limits import MAX_WINDOW
 from fusewright.ir.op import Array, Op, Type, define
+from fusewright.ops import window_gradients as gradients
 from fusewright.ops.elementwise import same_dtype
 from fusewright.ops.movement import inverse
 from fusewright.ops.numpy_math import precise
@@ -139,7 +140,18 @@ def _conv(x: Array, w: Array, *bias: Array, group: int, **attrs: Any) -> Any:
     return _add_bias(total.reshape(len(x), len(w), *spatial), bias)
 
 
-CONV = define("Conv", infer=_conv_type, reference=_conv)
+def _channels_first(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """A gradient rule for [N, C, ...] data, from one for channels-last data."""
+
+    def gradient(b: Builder, *values: Value, **attrs: Any) -> Any:
+        images = (gradients.to_last(b, value) for value in values[:3])
+        dx, *others = rule(b, *images, *values[3:], **attrs)
+        return gradients.to_first(b, dx), *others
+
+    return gradient
+
+
+CONV = define("Conv", infer=_conv_type, reference=_conv, gradient=_channels_first(gradients.conv))
 
 
 def _transposed_sizes(
@@ -185,7 +197,12 @@ def _conv_transpose(x: Array, w: Array, *bias: Array, group: int, **attrs: Any) 
     return _add_bias(total, bias)
 
 
-define("ConvTranspose", infer=_conv_transpose_type, reference=_conv_transpose)
+define(
+    "ConvTranspose",
+    infer=_conv_transpose_type,
+    reference=_conv_transpose,
+    gradient=_channels_first(gradients.conv_transpose),
+)
 
 
 def _pool_type(c: Checks, x: Value, *, kernel_shape: Ints, **attrs: Any) -> Type:
@@ -212,8 +229,15 @@ def _average_pool(x: Array, *, kernel_shape: Ints, count_include_pad: int, **att
     return sum(under for _, under in _taps(precise(x), axes, 0)) / divisor
 
 
-MAX_POOL = define("MaxPool", infer=_pool_type, reference=_max_pool)
-AVERAGE_POOL = define("AveragePool", infer=_pool_type, reference=_average_pool)
+MAX_POOL = define(
+    "MaxPool", infer=_pool_type, reference=_max_pool, gradient=_channels_first(gradients.max_pool)
+)
+AVERAGE_POOL = define(
+    "AveragePool",
+    infer=_pool_type,
+    reference=_average_pool,
+    gradient=_channels_first(gradients.average_pool),
+)
 
 
 def channels_last(rank: int) -> Ints:
@@ -221,19 +245,19 @@ def channels_last(rank: int) -> Ints:
     return (0, *range(2, rank), 1)
 
 
-def _channels_last_form(name: str, op: Op) -> Op:
+def _channels_last_form(name: str, op: Op, gradient: Callable[..., Any]) -> Op:
     def expand(b: Builder, x: Value, *others: Value, **attrs: Any) -> Value:
         perm = channels_last(x.rank)
         return b.Transpose(
             b.op(op, b.Transpose(x, perm=inverse(perm)), *others, **attrs), perm=perm
         )
 
-    return define(name, expand=expand)
+    return define(name, expand=expand, gradient=gradient)
 
 
 CHANNELS_LAST_FORMS = {
-    CONV: _channels_last_form("conv_nhwc", CONV),
-    MAX_POOL: _channels_last_form("max_pool_nhwc", MAX_POOL),
-    AVERAGE_POOL: _channels_last_form("average_pool_nhwc", AVERAGE_POOL),
+    CONV: _channels_last_form("conv_nhwc", CONV, gradients.conv),
+    MAX_POOL: _channels_last_form("max_pool_nhwc", MAX_POOL, gradients.max_pool),
+    AVERAGE_POOL: _channels_last_form("average_pool_nhwc", AVERAGE_POOL, gradients.average_pool),
 }
 """The same ops on [N, ..., C] data. Filters keep their layout."""

@@ -7,6 +7,7 @@ from fusewright.passes.folding import COMMON_SUBEXPRESSIONS, FOLD_CONSTANTS
 from fusewright.passes.layer_norm import LAYER_NORM
 from fusewright.passes.loads import FUSE_ELEMENTWISE
 from fusewright.passes.projections import MERGE_PROJECTIONS
+from fusewright.passes.resunit import RESUNIT
 from fusewright.passes.scales import FOLD_BATCH_NORM, FOLD_SCALES
 from fusewright.passes.simplify import MERGE_MOVEMENT, SIMPLIFY
 from fusewright.passes.swin import LAYERNORM_SHIFT_PARTITION
@@ -27,7 +28,7 @@ CLEAN_UP = (
 )
 """These leave core ops and named fusions. A back end's own lowering follows them."""
 
-GROUPING = (FUSE_EPILOGUES, FUSE_ELEMENTWISE)
+GROUPING = (RESUNIT, FUSE_EPILOGUES, FUSE_ELEMENTWISE)
 """These come last: they decide which nodes share a kernel."""
 
 PORTABLE = CLEAN_UP + GROUPING

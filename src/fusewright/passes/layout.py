@@ -13,12 +13,14 @@ from fusewright.ir import dims
 from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Node, Value
 from fusewright.ir.op import define
+from fusewright.ir.rebuild import inline
+from fusewright.ops.batch_norm import TRAINING
 from fusewright.ops.movement import inverse
 from fusewright.ops.resize import PER_AXIS
 from fusewright.ops.window import CHANNELS_LAST_FORMS, channels_last
 from fusewright.passes.conv_transpose import by_phases
 from fusewright.passes.patterns import Leaf, op
-from fusewright.passes.pipeline import in_turn
+from fusewright.passes.pipeline import Pass, in_turn
 from fusewright.passes.rewrite import producer, rewrite_pass, rule
 from fusewright.passes.simplify import merge_transposes
 
@@ -104,6 +106,7 @@ def come_to_rest(b: Builder, x: Value) -> Value:
 
 
 CHANNELS_LAST = in_turn(
+    Pass("channels_last", lambda graph, _: inline(graph, lambda node: node.op is TRAINING)),
     rewrite_pass(
         "channels_last",
         [

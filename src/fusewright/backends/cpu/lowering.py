@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cache
 
 from fusewright.backends.cpu import packing
 from fusewright.backends.cpu.integer import integer_rules
 from fusewright.backends.cpu.support import is_native
 from fusewright.codegen.targets import Target
+from fusewright.ir import dims
 from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.rebuild import inline
@@ -60,6 +62,25 @@ def _packing_rules(target: Target) -> list[Rule]:
 
 
 @cache
+def filter_gradients(target: Target) -> Pass:
+    """Only a training step has these."""
+
+    @rule(op("conv_filter_gradient", "x", "dy"))
+    def in_parts(b: Builder, context: Context, root: Node, x: Value, dy: Value) -> Value | None:
+        pixels = context.estimate(dims.prod(dy.shape[:-1]))
+        return (
+            packing.filter_gradient(b, target, x, dy, root.attrs, pixels)
+            if is_native(root)
+            else None
+        )
+
+    rules = rewrite_pass(
+        "lower", [in_parts], written_for="conv_filter_gradient packed_filter_gradient"
+    )
+    return replace(rules, rewrites=())
+
+
+@cache
 def lowering(target: Target) -> Pass:
     def expand(graph: Graph, context: Context) -> Graph:
         return inline(graph, lambda node: not is_native(node) and node.op is not ENGINE, fold=True)
@@ -79,6 +100,7 @@ def lowering(target: Target) -> Pass:
     )
     return in_turn(
         Pass("lower", expand),
+        filter_gradients(target),
         rewrite_pass("lower", rules, written_for=written_for),
         Pass("lower", COMMON_SUBEXPRESSIONS.run),
     )

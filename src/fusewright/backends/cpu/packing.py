@@ -10,15 +10,18 @@ import numpy as np
 
 from fusewright.backends.cpu.saturation import split_excess
 from fusewright.codegen.targets import Target
+from fusewright.codegen.vector import computed
 from fusewright.ir import dims
 from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Value
 from fusewright.kernels.tile import Tile
-from fusewright.ops.movement import replaced
+from fusewright.ops import compose, packed
+from fusewright.ops.compose import replaced
 from fusewright.ops.packed import cell_length, pack, pack_filters
 
 FEW_CHANNELS = 8
 """With fewer, a tap is too short to be worth a pointer of its own."""
+PART_PIXELS, MOST_PARTS = 1024, 32
 
 
 def _whole_cells(b: Builder, x: Value, axis: int, cell: int, groups: int = 1) -> Value:
@@ -52,7 +55,7 @@ def packed_matmul(b: Builder, target: Target, a: Value, w: Value, typical_column
 
 
 def is_depthwise(w: Value, attrs: Mapping[str, Any]) -> bool:
-    return bool(w.shape[1] == 1 and w.shape[0] == attrs["group"] > 1)
+    return packed.is_depthwise(w.shape, attrs["group"])
 
 
 def packed_conv(
@@ -76,6 +79,34 @@ def packed_conv(
     panels = pack_filters(b, w, group, Tile.best(target, w.dtype, filters // group).width)
     panels, *excess = _for_target(b, target, panels, math.prod(kernel))
     return b.packed_conv(x, panels, *extra, *excess, filters=w.shape, **attrs)
+
+
+def filter_gradient(
+    b: Builder, target: Target, x: Value, dy: Value, attrs: Mapping[str, Any], typical_pixels: int
+) -> Value:
+    """Threads share it out in parts, of which there are few enough to be cheap to add up.
+
+    Their number does not depend on the threads, as results must not.
+    """
+    filters = attrs["filters"]
+    if x.rank == 3:
+        x, dy = (compose.unsqueeze(b, value, 1) for value in (x, dy))
+        flat = {name: (1, *attrs[name]) for name in ("strides", "dilations")}
+        flat["pads"] = (0, attrs["pads"][0], 0, attrs["pads"][1])
+        attrs = {**attrs, **flat, "filters": (*filters[:2], 1, filters[2])}
+    each = filters[0] // (1 if packed.is_depthwise(filters, attrs["group"]) else attrs["group"])
+    worth = typical_pixels * min(
+        1 / PART_PIXELS, (filters[0] + filters[1]) / math.prod(filters) / 4
+    )
+    parts = 1 << int(math.log2(min(max(worth, 1), MOST_PARTS)))
+    width = Tile.best(target, computed(x.dtype), each).width
+    sums = b.packed_filter_gradient(x, dy, parts=parts, width=width, **attrs)
+    total = (
+        compose.reduce(b, "ReduceSum", sums, [0], keep=False)
+        if parts > 1
+        else compose.select(b, sums, 0, 0)
+    )
+    return compose.cast(b, packed.as_filters(b, packed.unpack(b, total, each), filters), x.dtype)
 
 
 def depthwise_conv(b: Builder, x: Value, w: Value, attrs: Mapping[str, Any]) -> Value:

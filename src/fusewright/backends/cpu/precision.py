@@ -15,10 +15,18 @@ from fusewright.ops.fused import FAMILIES, is_group
 
 SMALL_WEIGHTS = 4096
 """Biases, scales and the like take no time to load, and are kept as they are."""
+_SUMS = ("line_moments", "line_sums", "packed_filter_gradient", "scatter_sum")
 
 
 def _parts(node: Node) -> list[Node]:
     return list(node.attrs["body"].nodes) if is_group(node) else [node]
+
+
+def _sums(node: Node) -> list[Value]:
+    """The results of a node that are BatchNorm's statistics or a gradient's partial sums."""
+    inner = node.attrs["body"].outputs.values() if is_group(node) else node.outputs
+    pairs = zip(node.outputs, inner, strict=True)
+    return [value for value, made in pairs if made.node and made.node.op.name in _SUMS]
 
 
 def _fits(value: Value) -> bool:
@@ -42,6 +50,7 @@ def half_precision(storage: Storage, exported: Collection[Value]) -> set[Value]:
         follows = any(root in half and root.data is None for root in roots)
         narrow = families != {"reduce"} and (bool(families) or follows)
         (half if narrow else full).update(storage[value].root for value in node.outputs)
+        full.update(storage[value].root for value in _sums(node))
         full.update(roots if families == {"softmax"} else ())
         if "winograd_conv" not in ops and families != {"attention"}:
             half.update(root for root in roots if root.dtype == np.float32 and _fits(root))

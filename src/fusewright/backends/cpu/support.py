@@ -6,6 +6,7 @@ from fusewright.codegen.function import Function
 from fusewright.codegen.targets import best_target
 from fusewright.codegen.vector import I32, I64, has_registers_for
 from fusewright.ir.graph import Node
+from fusewright.kernels import GENERATORS
 from fusewright.kernels.elements import apply_formula
 from fusewright.ops.fused import FAMILIES, is_group
 
@@ -23,8 +24,10 @@ def is_native(node: Node) -> bool:
     if node.op.formula:
         return _has_vector_form(node)
     family = FAMILIES.get(node.op.name, "conv" if node.op.name == "ConvTranspose" else None)
+    if node.op.name == "conv_filter_gradient":
+        return node.output.rank <= 4 and all(isinstance(n, int) and n for n in node.output.shape)
     if family is None:
-        return bool(node.op.index)
+        return bool(node.op.index) or node.op.name in GENERATORS
     if family == "conv" and not all(isinstance(n, int) and n for n in node.inputs[1].shape):
         return False
     dtype = node.output.dtype

@@ -11,7 +11,7 @@ from fusewright.formats.converters.reduction import lp_norm
 from fusewright.formats.onnx_file import dtype_of
 from fusewright.ir import dims
 from fusewright.ir.graph import Value
-from fusewright.ops import compose
+from fusewright.ops import batch_norm, compose
 from fusewright.ops.movement import replaced
 
 
@@ -155,18 +155,17 @@ def _batch_norm(
     dtype = x.dtype if len(dtypes) == 1 else np.dtype(mixed)
     data, *vectors = (compose.cast(b, v, dtype) for v in (x, *vectors))
     data = data if spatial and x.rank > 1 else _rows(b, data, 1)
-    updated = []
-    if training_mode or any(b.wanted[1:]):
-        batch = [
-            compose.reshape(b, v, [v.size]) for v in moments(b, data, replaced(range(data.rank), 1))
-        ]
-        for old, new in zip(vectors[2:], batch, strict=True):
-            blend = b.Add(b.Mul(old, momentum), b.Mul(new, 1 - momentum))
-            updated.append(compose.cast(b, blend, mean.dtype))
-        vectors[2:] = batch
-        updated += batch
-    y = b.BatchNormalization(data, *vectors, epsilon=epsilon)
-    return [compose.cast(b, compose.reshape(b, y, x.shape), x.dtype), *updated]
+    if not training_mode and not any(b.wanted[1:]):
+        y = b.BatchNormalization(data, *vectors, epsilon=epsilon)
+        return [compose.cast(b, compose.reshape(b, y, x.shape), x.dtype)]
+    data = x if spatial and x.rank > 1 else data
+    y = b.batch_norm_training(data, *vectors, epsilon=epsilon, momentum=momentum)
+    batch = batch_norm.batch_moments(b, data)
+    running = (
+        batch_norm.blend(b, *pair, momentum) for pair in zip(vectors[2:], batch, strict=True)
+    )
+    statistics = (compose.cast(b, value, mean.dtype) for value in (*running, *batch))
+    return [compose.cast(b, compose.reshape(b, y, x.shape), x.dtype), *statistics]
 
 
 @converts("LpNormalization")

@@ -75,6 +75,25 @@ def convolution(d: Draft) -> None:
     _folded_into(d, conv(d, image(d)))
 
 
+@plant("batchnorm-fold fused-tensor-is-output", float32_only=True)
+def residual_unit(d: Draft) -> None:
+    """BatchNorm in training mode, which must never be folded. By a slip, one is not in it."""
+    channels, side = d.pick(3, 8, 17), Axis(4, 12)
+    x = d.input(Axis(1, 3), channels, side, side)
+
+    def layer(x: Tensor) -> Tensor:
+        taps = d.pick(1, 3, 3)
+        w = d.weights(channels, channels, taps, taps)
+        y = d.Conv(x, w, pads=[taps // 2] * 4)
+        if d.chance(SLIP):
+            return batch_norm(d, y)
+        vectors = (d.weights(channels, low=0.3, high=1) for _ in range(4))
+        return d.ops("BatchNormalization", 3, y, *vectors, training_mode=1)[0]
+
+    y = layer(d.Relu(layer(x)))
+    d.Relu(d.Add(*d.shuffled([y, layer(x) if d.chance(0.5) else x])))
+
+
 @plant("conv-add-fusion")
 def wide_groups(d: Draft) -> None:
     group, each = d.between(2, 4), d.pick(17, 34, 40)

@@ -1,0 +1,98 @@
+"""A model's two forms: for a training step, where its weights are inputs, and for inference."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fusewright.ir.builder import Builder, expand
+from fusewright.ir.graph import Graph, Node, Value
+from fusewright.ir.op import Array
+from fusewright.ir.rebuild import copy_node, rebuild, splice
+from fusewright.ops import compose
+from fusewright.ops.batch_norm import TRAINING, batch_moments, blend
+from fusewright.ops.quantization import STRAIGHT_THROUGH
+from fusewright.train import rounding
+from fusewright.train.state import State
+from fusewright.train.weights import Weights, replace_constants
+
+
+def _levels(weights: Weights) -> dict[Value, Array]:
+    """For the steps of weights, which are worked out afresh from them: their `levels_of`."""
+    pairs = (node.inputs for node in weights.graph.nodes if node.op is STRAIGHT_THROUGH)
+    return {
+        scale: rounding.levels_of(data, scale, zero)
+        for x, scale, zero in pairs
+        if scale in weights.statistics and (data := rounding.constant_of(x)) is not None
+    }
+
+
+def for_training(b: Builder, weights: Weights, state: State) -> list[Value]:
+    """Add the model to `b`, whose first inputs are the model's, and return its outputs."""
+    inputs, levels = b.inputs[: len(weights.graph.inputs)], _levels(weights)
+    lifted = {
+        x: compose.cast(b, state.declare(x.name, x.data), x.dtype) for x in weights.parameters
+    }
+    steps: dict[Value, Value] = {}
+
+    def step_for(x: Value, scale: Value, zero: Value) -> Value:
+        if scale in levels:
+            return rounding.weight_step(b, x, scale, levels[scale])
+        if scale not in steps:
+            names = scale.name, weights.names.claim(f"{scale.name}@weight")
+            old, weight = map(state.declare, names, (scale.data, np.ones((), scale.dtype)))
+            new = rounding.moving_step(b, compose.cast(b, x, old.dtype), old, zero, weight)
+            state.updates.update(zip(names, new, strict=True))
+            steps[scale] = compose.cast(b, new[0], scale.dtype)
+        return steps[scale]
+
+    def visit(b: Builder, node: Node) -> Sequence[Value]:
+        node = replace_constants(node, lifted)
+        if node.op is STRAIGHT_THROUGH and node.inputs[1] in weights.statistics:
+            x, scale, zero = node.inputs
+            return b.ops(node.op, x, scale if zero.data is None else step_for(x, scale, zero), zero)
+        if node.op is not TRAINING:
+            return copy_node(b, node)
+        for running, batch in zip(node.inputs[3:], batch_moments(b, node.inputs[0]), strict=True):
+            if running in weights.statistics:
+                old = state.updates.get(running.name) or state.declare(running.name, running.data)
+                state.updates[running.name] = blend(b, old, batch, node.attrs["momentum"])
+        return expand(b, node, node.inputs)
+
+    return splice(b, weights.graph, inputs, visit)
+
+
+def for_inference(weights: Weights, arrays: Mapping[str, Array]) -> Graph:
+    """The model with the values in `arrays`, and with running statistics in every BatchNorm."""
+    levels = _levels(weights)
+    trained = {
+        x: Builder().constant(arrays[x.name].astype(x.dtype), name=x.name)
+        for x in (*weights.parameters, *weights.statistics)
+        if x.name in arrays
+    }
+
+    def pair(b: Builder, x: Value, scale: Value, zero: Value) -> Value:
+        if scale in levels:
+            folding = Builder(fold=True)
+            w = folding.constant(rounding.constant_of(x))  # type: ignore[arg-type]
+            scale = replace(rounding.weight_step(folding, w, scale, levels[scale]), name=scale.name)
+        if x.data is not None and x.name in weights.integers:
+            whole = rounding.constant_of(Builder().QuantizeLinear(x, scale, zero))
+            stored = b.constant(whole, name=weights.integers[x.name])  # type: ignore[arg-type]
+            return b.DequantizeLinear(stored, scale, zero)
+        return b.DequantizeLinear(b.QuantizeLinear(x, scale, zero), scale, zero)
+
+    def visit(b: Builder, node: Node) -> Sequence[Value]:
+        node = replace_constants(node, trained)
+        if node.op is STRAIGHT_THROUGH:
+            return [pair(b, *node.inputs)]
+        if node.op is not TRAINING:
+            return copy_node(b, node)
+        x, dtype = node.inputs[0], np.result_type(*(value.dtype for value in node.inputs))
+        operands = (compose.cast(b, value, dtype) for value in node.inputs)
+        y = b.BatchNormalization(*operands, epsilon=node.attrs["epsilon"])
+        return [compose.cast(b, y, x.dtype)]
+
+    return rebuild(weights.graph, visit)

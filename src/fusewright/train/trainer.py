@@ -1,0 +1,150 @@
+"""`Trainer`: runs the compiled step, and keeps what it hands on."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from fusewright.backends.cpu import CpuBackend
+from fusewright.engine.compiler import prepare_graph, thread_count
+from fusewright.engine.engine import Engine
+from fusewright.errors import InputError
+from fusewright.ir.graph import Graph
+from fusewright.ir.op import Array
+from fusewright.train.checkpoint import Progress, read_checkpoint, write_checkpoint
+from fusewright.train.forward import for_inference
+from fusewright.train.losses import Loss
+from fusewright.train.optimizers import SGD, Optimizer
+from fusewright.train.precision import MixedPrecision
+from fusewright.train.step import Step, build_step
+from fusewright.train.weights import Weights
+
+_DEFAULT_OPTIMIZER = SGD(lr=0.01)
+
+
+def _mixed_precision(amp: object) -> MixedPrecision | None:
+    if amp is None or amp is False or isinstance(amp, MixedPrecision):
+        return amp or None
+    if amp is True or (isinstance(amp, str) and amp in ("fp16", "float16")):
+        return MixedPrecision()
+    raise InputError(f'amp= takes None, "fp16" or a fusewright.train.MixedPrecision, not {amp!r}.')
+
+
+class Trainer:
+    """Fine-tunes `model`, a Graph or whatever `load` takes. The model itself is not changed.
+
+    `loss` is "cross_entropy" or "mse" on the first output, or the name of a scalar output.
+    With `optimizer=None`, a step only gives the loss and updates the running statistics.
+    `frozen` has names or patterns such as "layer1.*". With `batch_statistics`, every BatchNorm
+    uses the batch's statistics, and not just those that the model has in training mode.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        loss: str | None = None,
+        optimizer: Optimizer | None = _DEFAULT_OPTIMIZER,
+        amp: str | bool | MixedPrecision | None = None,
+        frozen: Iterable[str] = (),
+        batch_statistics: bool = False,
+        skip: Iterable[str] = (),
+        threads: int | None = None,
+    ) -> None:
+        if not isinstance(optimizer, Optimizer | None):
+            raise InputError(
+                f"optimizer= takes a fusewright.train.SGD or AdamW, not {optimizer!r}."
+            )
+        self._optimizer = replace(optimizer) if optimizer is _DEFAULT_OPTIMIZER else optimizer
+        self._amp, self._threads = _mixed_precision(amp), thread_count(threads)
+        self._skip = [skip] if isinstance(skip, str) else list(skip)
+        self._weights = Weights(model, frozen, batch_statistics)
+        self._loss = Loss.of(self._weights.graph, loss)
+        self._compiled: dict[str, tuple[Step, Engine]] = {}
+        self._lock = threading.Lock()
+        self._step, self._engine = self._compile(self._loss)
+        progress = Progress(loss_scale=self._amp.loss_scale if self._amp else 1)
+        self._now = dict(self._step.initial), progress
+        """Replaced as a whole, so that an interrupted step leaves no trace."""
+
+    def _compile(self, loss: Loss) -> tuple[Step, Engine]:
+        if loss.kind not in self._compiled:
+            step = build_step(self._weights, loss, self._optimizer, bool(self._amp), self._skip)
+            backend = CpuBackend()
+            graph, context = prepare_graph(step.graph, backend, skip=self._skip)
+            program = backend.prepare(graph, threads=self._threads, context=context)
+            self._compiled[loss.kind] = step, Engine(graph, program)
+        return self._compiled[loss.kind]
+
+    @property
+    def graph(self) -> Graph:
+        """The step as it is executed."""
+        return self._engine.graph
+
+    @property
+    def parameters(self) -> dict[str, Array]:
+        """A copy of each tensor that the optimizer trains, by name."""
+        return {name: self._now[0][name].copy() for name in self._step.parameters}
+
+    @property
+    def steps(self) -> int:
+        """How many steps have been taken, counting those that were skipped."""
+        return self._now[1].steps
+
+    @property
+    def skipped_steps(self) -> int:
+        return self._now[1].skipped
+
+    @property
+    def loss_scale(self) -> float:
+        return self._now[1].loss_scale
+
+    def step(self, inputs: Mapping[str, Any], labels: Any = None) -> float:
+        """Train on one batch, and return its loss before the update."""
+        self._check_names(inputs)
+        loss, labels = self._loss.admit(labels)
+        with self._lock:
+            step, self._engine = self._compile(loss)
+            (arrays, progress), roles = self._now, step.roles
+            updates = progress.steps - progress.skipped
+            given: dict[str, Any] = self._optimizer.scalars(updates) if self._optimizer else {}
+            given |= {"loss_scale": progress.loss_scale} if self._amp and self._optimizer else {}
+            given |= {} if labels is None else {"labels": labels}
+            results = self._engine.run({**inputs, **arrays, **{roles[r]: given[r] for r in given}})
+            value, finite = float(results.pop(roles["loss"])), results.pop(roles["finite"], True)
+            if self._amp:
+                scale, streak = self._amp.after(progress.loss_scale, progress.streak, bool(finite))
+                progress = Progress(progress.steps, progress.skipped + (not finite), scale, streak)
+            elif not math.isfinite(value):
+                raise InputError(
+                    f"The loss is {value} at step {progress.steps + 1}, so nothing was updated. "
+                    "Check that the batch is finite and not empty, or lower the learning rate."
+                )
+            progress = replace(progress, steps=progress.steps + 1)
+            self._now = arrays | results if finite else arrays, progress
+        return value
+
+    def _check_names(self, inputs: object) -> None:
+        graph = self._weights.graph
+        names = [value.name for value in graph.inputs]
+        given = list(inputs) if isinstance(inputs, Mapping) else None
+        if given is None or {*given, *graph.defaults} != set(names):
+            got = f"a {type(inputs).__name__}" if given is None else given
+            raise InputError(f"step() takes a dict with the keys {names}, not {got}.")
+
+    def export(self) -> Graph:
+        """The model for inference, with its own parameter names and layouts."""
+        return for_inference(self._weights, self._now[0])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a checkpoint. The file is replaced at once, or not at all."""
+        write_checkpoint(path, *self._now)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Go on from a checkpoint of a trainer with the same model and options."""
+        with self._lock:
+            self._now = read_checkpoint(path, self._now[0])
