@@ -61,11 +61,15 @@ def on_terms(rule: Callable[..., Any]) -> Callable[..., list[Value | None]]:
     """
 
     def gradient(b: Builder, *values: Value, **attrs: Any) -> list[Value | None]:
-        wide = (compose.widen(b, x) if is_float(x.dtype) else x for x in values)
+        wide = [compose.widen(b, x) if is_float(x.dtype) else x for x in values]
+
+        def fitted(dx: Value, x: Value) -> Value:
+            if dx is wide[0] and x.type == values[0].type:
+                return values[0]
+            return compose.cast(b, adjoints.unbroadcast(b, dx, x.shape), x.dtype)
+
         found = rule(Ops(b), *terms(b, *wide), **attrs)
-        return [
-            term and compose.cast(b, adjoints.unbroadcast(b, term.value, x.shape), x.dtype)
-            for term, x in zip(found if type(found) is tuple else [found], values[2:], strict=True)
-        ]
+        each = found if type(found) is tuple else [found]
+        return [term and fitted(term.value, x) for term, x in zip(each, values[2:], strict=True)]
 
     return gradient

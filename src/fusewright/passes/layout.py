@@ -10,17 +10,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusewright.ir import dims
-from fusewright.ir.builder import Builder
+from fusewright.ir.builder import Builder, expand
 from fusewright.ir.graph import Node, Value
 from fusewright.ir.op import define
-from fusewright.ir.rebuild import inline
-from fusewright.ops.batch_norm import TRAINING
 from fusewright.ops.movement import inverse
 from fusewright.ops.resize import PER_AXIS
 from fusewright.ops.window import CHANNELS_LAST_FORMS, channels_last
 from fusewright.passes.conv_transpose import by_phases
 from fusewright.passes.patterns import Leaf, op
-from fusewright.passes.pipeline import Pass, in_turn
+from fusewright.passes.pipeline import in_turn
 from fusewright.passes.rewrite import producer, rewrite_pass, rule
 from fusewright.passes.simplify import merge_transposes
 
@@ -62,6 +60,13 @@ def windowed(b: Builder, root: Node, x: Value) -> Value:
     """A convolution's bias becomes an Add, which is then one more part of its epilogue."""
     y = b.op(CHANNELS_LAST_FORMS[root.op], _last(b, x, x.rank), *root.inputs[1:2], **root.attrs)
     return _first(b, b.Add(y, root.inputs[2]) if root.inputs[2:] else y)
+
+
+@rule(op("batch_norm_training", ...))
+def batch_statistics(b: Builder, root: Node) -> Value:
+    """Its definition has channels last already."""
+    (y,) = expand(b, root, root.inputs)
+    return _first(b, y.node.inputs[0]) if y.node and y.node.op.name == "Transpose" else y
 
 
 @rule(op(lambda candidate: candidate.formula or candidate.name == "Concat", ...))
@@ -106,12 +111,12 @@ def come_to_rest(b: Builder, x: Value) -> Value:
 
 
 CHANNELS_LAST = in_turn(
-    Pass("channels_last", lambda graph, _: inline(graph, lambda node: node.op is TRAINING)),
     rewrite_pass(
         "channels_last",
         [
             windowed,
             by_phases,
+            batch_statistics,
             through_elementwise,
             through_reduction,
             through_axis_op,
@@ -119,7 +124,7 @@ CHANNELS_LAST = in_turn(
         ],
         written_for="Add AveragePool Concat Conv ConvTranspose MaxPool Pad ReduceMax ReduceMean "
         "ReduceMin ReduceProd ReduceSum Reshape Resize Slice average_pool_nhwc conv_nhwc "
-        "max_pool_nhwc",
+        "batch_norm_training max_pool_nhwc",
     ),
     rewrite_pass(
         "channels_last", [come_to_rest, merge_transposes], written_for="Transpose to_channels_first"

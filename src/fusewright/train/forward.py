@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fusewright.ir.builder import Builder, expand
+from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.op import Array
 from fusewright.ir.rebuild import copy_node, rebuild, splice
@@ -59,7 +59,7 @@ def for_training(b: Builder, weights: Weights, state: State) -> list[Value]:
             if running in weights.statistics:
                 old = state.updates.get(running.name) or state.declare(running.name, running.data)
                 state.updates[running.name] = blend(b, old, batch, node.attrs["momentum"])
-        return expand(b, node, node.inputs)
+        return copy_node(b, node)
 
     return splice(b, weights.graph, inputs, visit)
 

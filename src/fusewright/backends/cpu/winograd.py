@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -13,12 +14,14 @@ from fusewright.codegen.targets import Target
 from fusewright.codegen.vector import F32, I32
 from fusewright.ir import dims
 from fusewright.ir.builder import Builder
-from fusewright.ir.graph import Node, Value
+from fusewright.ir.graph import Graph, Node, Value
 from fusewright.kernels.tile import Tile
 from fusewright.kernels.winograd import block_patches
+from fusewright.ops.batch_norm import MOMENTS
 from fusewright.ops.winograd import winograd_conv
 from fusewright.passes.patterns import constant, op
 from fusewright.passes.pipeline import Context, Pass
+from fusewright.passes.resunit import RESUNIT
 from fusewright.passes.rewrite import require, rewrite_pass, rule
 
 DIRECT = (1, 1)
@@ -95,6 +98,13 @@ def winograd(target: Target) -> Pass:
         require(w.data is not None and np.isfinite(w.data).all(), "a weight is not finite")
         return winograd_conv(b, x, w, patch, Tile.best(target, F32, filters).width, attrs["pads"])
 
-    return rewrite_pass(
+    rules = rewrite_pass(
         "winograd", [cheaper, in_integers], written_for="Cast Sub conv_nhwc winograd_conv"
     )
+
+    def run(graph: Graph, context: Context) -> Graph:
+        """Only a direct convolution can measure the batch statistics of its own result."""
+        measured = RESUNIT in context.passes and any(n.op is MOMENTS for n in graph.nodes)
+        return graph if measured else rules.run(graph, context)
+
+    return replace(rules, run=run)
