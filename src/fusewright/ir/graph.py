@@ -147,8 +147,9 @@ class Graph:
         return replace(self, guards=tuple(guards))
 
     def sources(self, value: Value) -> list[str]:
-        """The names of the graph inputs that `value` is computed from."""
-        reached = {value}.union(*(node.inputs for node in _schedule(self.nodes, [value])))
+        """The names of the graph inputs behind `value`, which may lie inside a fused node."""
+        nodes = (*self.nodes, value.node) if value.node else ()
+        reached = {value}.union(*(node.inputs for node in _schedule(nodes, [value])))
         return [source.name for source in self.inputs if source in reached]
 
     def __str__(self) -> str:

@@ -28,7 +28,7 @@ from fusewright.runtime.memory import ALIGNMENT, allocate
 from fusewright.runtime.region import Base, Layout, Place, Step
 
 WORK_PER_ELEMENT = 100
-"""What making an element in memory may cost, in operations of a matrix product."""
+"""What making an element may cost, in operations of a matrix product."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +96,8 @@ class _Written:
     result: Value
     overwritable: list[Value]
     info: KernelInfo
+    work: Size
+    """It counts the elements that are never stored too: there may be far more of those."""
 
 
 class _RegionCompiler:
@@ -128,7 +130,8 @@ class _RegionCompiler:
         arguments = [outer.get(x, x) if isinstance(x, Value) else x for x in k.arguments]
         info = KernelInfo(node, k.flops, tuple(gathers))
         spare = _overwritable(parts, results[0])
-        return _Written(self.module.add(k), k, arguments, node.output, spare, info)
+        work = k.flops + WORK_PER_ELEMENT * sum({part.output.size for part in parts})
+        return _Written(self.module.add(k), k, arguments, node.output, spare, info, work)
 
     def roots(self, written: _Written) -> list[Value]:
         return [self.storage[x].root for x in written.arguments if isinstance(x, Value)]
@@ -179,8 +182,7 @@ class _RegionCompiler:
             return Step(w.symbol, w.kernel.tasks, w.kernel.scratch_bytes, arguments)
 
         outputs = tuple((value.dtype, value.shape) for value in self.exported)
-        costs = (w.kernel.flops + WORK_PER_ELEMENT * w.result.size for w in self.written)
-        work = dims.from_terms(term for cost in costs for term in dims.terms_of(cost))
+        work = dims.from_terms(term for w in self.written for term in dims.terms_of(w.work))
         layout = Layout(tuple(map(step_of, self.written)), tuple(slots), len(inputs), outputs, work)
         routines = frozenset(name for w in self.written for name in w.kernel.routines)
         infos = tuple(w.info for w in self.written)
