@@ -22,6 +22,7 @@ import numpy as np
 
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.formats.lookalikes import HEAD, refuse_lookalike
+from fusewright.ir.dims import round_up
 from fusewright.ir.op import Array
 
 MAGIC = b"\x89FWE\r\n\x1a\n"
@@ -65,7 +66,7 @@ class Blocks:
         return offset, size, 0
 
     def _append(self, array: Array) -> int:
-        offset = self.end + -self.end % (PIECE if array.nbytes >= 8 * PIECE else ALIGNMENT)
+        offset = round_up(self.end, PIECE if array.nbytes >= 8 * PIECE else ALIGNMENT)
         self._arrays.append((offset, array))
         self.end = offset + array.nbytes
         return offset
@@ -168,7 +169,7 @@ class Container:
         data = self._data
         if isinstance(data, mmap.mmap) and data.size() != len(data):
             raise self.damaged("it has changed since it was opened")
-        sums = [0] * -(-len(data) // PIECE)
+        sums = [0] * (round_up(len(data), PIECE) // PIECE)
         numbers = iter(range(len(sums)))
 
         def work() -> None:

@@ -12,7 +12,7 @@ import hashlib
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import Literal, TypeAlias, overload
@@ -386,15 +386,6 @@ def evaluate(size: Size, values: Mapping[Atom, int]) -> int:
     if isinstance(result, Dim):
         raise KeyError(f"no value for {result}")
     return result
-
-
-def evaluator(
-    symbols: Sequence[Atom], sizes: Sequence[Size]
-) -> Callable[[Sequence[int]], tuple[int, ...]]:
-    """Another name for `ir.evaluation.evaluator`."""
-    from fusewright.ir import evaluation
-
-    return evaluation.evaluator(symbols, sizes)
 
 
 def _digest(parts: object) -> int:

@@ -61,5 +61,5 @@ def plan_arena(
         typical[slot] = max(typical[slot], needed)
         expiring[tensor.last].append(slot)
         slot_of[number] = slot
-    sizes = [dims.ceildiv(reduce(dims.maximum, sizes), ALIGNMENT) * ALIGNMENT for sizes in members]
+    sizes = [dims.round_up(reduce(dims.maximum, sizes), ALIGNMENT) for sizes in members]
     return slot_of, sizes

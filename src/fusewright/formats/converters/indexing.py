@@ -11,7 +11,7 @@ from fusewright.formats.onnx_file import dtype_of
 from fusewright.ir import dims
 from fusewright.ir.graph import Value
 from fusewright.ops import compose
-from fusewright.ops.movement import replaced
+from fusewright.ops.compose import replaced
 
 
 @converts("GatherND")

@@ -12,7 +12,7 @@ from fusewright.formats.onnx_file import dtype_of
 from fusewright.ir import dims
 from fusewright.ir.graph import Value
 from fusewright.ops import batch_norm, compose
-from fusewright.ops.movement import replaced
+from fusewright.ops.compose import replaced
 
 
 def _rows(b: Context, x: Value, axis: int) -> Value:

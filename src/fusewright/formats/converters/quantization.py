@@ -13,7 +13,7 @@ from fusewright.ir import dims
 from fusewright.ir.graph import Value
 from fusewright.ir.op import DType
 from fusewright.ops import compose
-from fusewright.ops.movement import replaced
+from fusewright.ops.compose import replaced
 
 
 def _spread(b: Context, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:

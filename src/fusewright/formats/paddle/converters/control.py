@@ -25,7 +25,7 @@ from fusewright.formats.paddle.converters.registry import (
 from fusewright.ir import dims
 from fusewright.ir.graph import Value
 from fusewright.ops import compose
-from fusewright.ops.movement import replaced
+from fusewright.ops.compose import replaced
 
 
 @converts("if")

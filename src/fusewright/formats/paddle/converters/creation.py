@@ -24,7 +24,7 @@ from fusewright.formats.paddle.program import dtype_of
 from fusewright.ir.dims import Shape, Size
 from fusewright.ir.graph import Value
 from fusewright.ops import compose
-from fusewright.ops.movement import replaced
+from fusewright.ops.compose import replaced
 
 
 @converts(

@@ -25,7 +25,7 @@ from fusewright.ir import dims
 from fusewright.ir.dims import Size
 from fusewright.ir.graph import Value
 from fusewright.ops import compose
-from fusewright.ops.movement import replaced
+from fusewright.ops.compose import replaced
 
 _REDUCTIONS = {"assign": "none", "multiply": "mul", "amax": "max", "amin": "min"}
 

@@ -24,7 +24,7 @@ from fusewright.ir.dims import Dim, Size
 from fusewright.ir.graph import Value
 from fusewright.ir.limits import MAX_EXPANSION
 from fusewright.ops import compose
-from fusewright.ops.movement import replaced
+from fusewright.ops.compose import replaced
 
 _PAD_MODES = {"replicate": "edge", "circular": "wrap"}
 

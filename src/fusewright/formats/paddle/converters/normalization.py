@@ -15,7 +15,7 @@ from fusewright.formats.paddle.converters.registry import (
 )
 from fusewright.ir.graph import Value
 from fusewright.ops import compose
-from fusewright.ops.movement import replaced
+from fusewright.ops.compose import replaced
 
 
 @converts("softmax", "log_softmax")
