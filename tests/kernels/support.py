@@ -9,6 +9,7 @@ from fusewright import scan
 from fusewright.backends.cpu import CpuBackend
 from fusewright.backends.cpu.support import is_native
 from fusewright.codegen.targets import TARGETS
+from tests.kernels.guard_pages import GuardedBackend
 
 BACKENDS = {name: CpuBackend(target.on_this_machine()) for name, target in TARGETS.items()}
 
@@ -28,11 +29,14 @@ def kernel_ops(graph):
 
 
 def scan_kernels(programs, *, uses=None, examples=24, skip=(), config=None, **options):
-    """Scan on the targets in turn. No node may run in NumPy, and the op `uses` must turn up."""
+    """Scan on the targets in turn, with guard pages around every buffer.
+
+    No node may run in NumPy, and the op `uses` must turn up.
+    """
     turns = itertools.cycle(itertools.product((1, 3), BACKENDS.values()))
     seen = set()
 
-    class Watching(CpuBackend):
+    class Watching(GuardedBackend):
         def prepare(self, graph, **how):
             assert all(map(is_native, graph.nodes)), f"not all native:\n{graph}"
             seen.update(kernel_ops(graph))

@@ -1,0 +1,108 @@
+"""A back end that runs every kernel with a page that cannot be touched beside each buffer.
+
+Inputs, outputs, constants, inner tensors and each thread's scratch get mappings of their own. A
+region runs with all of them against the page behind, then against the page in front, and then in
+the usual way, on the same code. One byte too far ends the process, and the results must agree.
+"""
+
+import ctypes
+import mmap
+import os
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+
+from fusewright.backends.cpu import CpuBackend, compiler, program
+from fusewright.ir import dims
+from fusewright.ir.graph import Value
+from fusewright.kernels.kernel import THREADS
+from fusewright.runtime.pool import POOL, run_function
+from fusewright.runtime.region import Base, Layout, Place, _Planner
+
+PAGE = mmap.PAGESIZE
+HAS_GUARD_PAGES = os.name == "posix"
+_LIBC = ctypes.CDLL(None) if HAS_GUARD_PAGES else None
+
+
+def guarded(size, at_end, count=1):
+    """The first of `count` buffers of `size` bytes, and how far apart they lie."""
+    room = dims.round_up(size, PAGE)
+    stride = room + PAGE
+    memory = np.frombuffer(mmap.mmap(-1, PAGE + count * stride, flags=mmap.MAP_PRIVATE), np.uint8)
+    for number in range(count + 1):
+        page = ctypes.c_void_p(memory.ctypes.data + number * stride)
+        assert _LIBC.mprotect(page, ctypes.c_size_t(PAGE), 0) == 0
+    start = PAGE + (room - size) * at_end
+    return np.ndarray(size, np.uint8, memory, start), stride
+
+
+class _Apart:
+    """A region's steps, with a base for each of its tensors."""
+
+    def __init__(self, written_by, stage):
+        self.stage, self.stored = stage, written_by.stored
+        used = (root for written in written_by.written for root in written_by.roots(written))
+        self.bases = {root: Base.EXTERNAL + n for n, root in enumerate(dict.fromkeys(used))}
+
+        def place(argument):
+            if not isinstance(argument, Value):
+                return argument
+            view = written_by.storage[argument]
+            return Place(self.bases[view.root], view.offset * self.stored(argument).itemsize)
+
+        pairs = zip(stage.region.layout.steps, written_by.written, strict=True)
+        self.steps = [replace(step, arguments=tuple(map(place, w.arguments))) for step, w in pairs]
+        layout = Layout(tuple(self.steps), (), len(self.bases), ())
+        self.planner = _Planner(layout, stage.region.library, stage.region.threads)
+
+    def run(self, arrays, sizes, at_end):
+        """The bytes of each output."""
+        given, buffers = dict(zip(self.stage.inputs, arrays, strict=True)), {}
+        for value in self.bases:
+            dtype = self.stored(value)
+            buffers[value], _ = guarded(dims.evaluate(value.size, sizes) * dtype.itemsize, at_end)
+            if (data := given.get(value, value.data)) is None:
+                buffers[value][:] = 0xFF
+            else:
+                buffers[value].view(dtype)[:] = data.ravel()
+        status, threads = np.zeros(4, np.int64), self.planner.threads
+        addresses = [status.ctypes.data, 0, 0, *(x.ctypes.data for x in buffers.values())]
+        bases = np.array(addresses, np.int64)
+        plan = self.planner.plan(tuple(sizes[atom] for atom in self.planner.symbols))
+        sizes = sizes | dict.fromkeys(THREADS.symbols, threads)
+        board = POOL.borrow(threads)
+        for start, step in zip(self.planner.starts, self.steps, strict=True):
+            scratch, stride = guarded(dims.evaluate(step.scratch_bytes, sizes), at_end, threads)
+            where = plan.address + 8 * start, 1, bases.ctypes.data, scratch.ctypes.data
+            run_function()(*where, stride, board, 1, len(bases))
+        POOL.give_back(threads, board)
+        return [buffers[v].tobytes() if v in buffers else b"" for v in self.stage.outputs]
+
+
+class GuardedBackend(CpuBackend):
+    def prepare(self, graph, **how):
+        compilers = {}
+
+        def compile_region(*arguments):
+            written_by = compiler._RegionCompiler(*arguments)
+            compiled = written_by.finish()
+            compilers[id(compiled.layout)] = written_by
+            return compiled
+
+        with mock.patch.object(program, "compile_region", compile_region):
+            prepared = super().prepare(graph, **how)
+        native = (stage for stage in prepared._stages if stage.region)
+        apart = {s.region: _Apart(compilers[id(s.region.layout)], s) for s in native}
+        as_usual = prepared._run_region
+
+        def run_region(stage, arrays, sizes, timings):
+            behind, in_front = (apart[stage.region].run(arrays, sizes, end) for end in (1, 0))
+            results = as_usual(stage, arrays, sizes, timings)
+            usual = [result.tobytes() for result in results]
+            assert behind == in_front == usual, "the results depend on where the buffers lie"
+            return results
+
+        if HAS_GUARD_PAGES:
+            prepared._run_region = run_region
+        return prepared
