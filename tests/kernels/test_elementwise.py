@@ -7,7 +7,7 @@ import pytest
 from hypothesis import strategies as st
 
 import fusewright as fw
-from fusewright import scan
+from fusewright import kernels, scan
 from fusewright.backends.cpu.support import is_native
 from fusewright.ir.op import OPS
 from tests.kernels.support import BACKENDS, both, kernel_ops, runs, scan_kernels, widths
@@ -178,3 +178,15 @@ def test_long_chains_of_unaligned_reshapes_do_not_overflow_their_indices(sizes):
         x = b.Transpose(x, perm=rng.permutation(x.rank))
     program = b.program(x, runs(n=[31], m=[41]))
     np.testing.assert_array_equal(*both(program.graph, *program.feeds))
+
+
+def test_layers_that_are_alike_are_written_once_and_keep_their_own_tensors(monkeypatch):
+    b, written, generate = scan.ProgramBuilder(), [], kernels.generate
+    monkeypatch.setattr(kernels, "generate", lambda k: (written.append(k), generate(k)))
+    y = b.data(["n", 8])
+    for slope, gain in ((0.1, 2), (0.1, 2), (0.2, 2), (0.1, 3), (0.1, 2)):
+        y = b.LeakyRelu(b.Mul(b.MatMul(y, b.weights([8, 8])), gain), alpha=slope)
+    program = b.program(y, runs(n=[3]))
+    results = both(program.graph, *program.feeds, skip=["fold_scales"])
+    np.testing.assert_allclose(*results, rtol=1e-4, atol=1e-4)
+    assert len(written) == 3

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -15,6 +15,9 @@ from fusewright.ir.dims import Atom, Dim, Shape, Size
 from fusewright.ir.guards import Guard
 from fusewright.ir.op import Array, DType, Op, Type
 from fusewright.ir.text import printable, show_shape
+
+COMPARED_ELEMENTS = 256
+"""A larger array is interchangeable only with itself."""
 
 
 @dataclass(eq=False, repr=False)
@@ -188,6 +191,20 @@ def map_attrs(
         return tuple(map(convert, attr)) if isinstance(attr, tuple) else attr
 
     return {name: convert(attr) for name, attr in attrs.items()}
+
+
+def identity(thing: Any) -> Hashable:
+    """Equal for attributes or operands that are certain to be interchangeable."""
+    if isinstance(thing, Value) and thing.data is not None:
+        thing = thing.data
+    if isinstance(thing, np.ndarray):
+        small = thing.size <= COMPARED_ELEMENTS and thing.dtype != object
+        return (thing.dtype, thing.shape, thing.tobytes()) if small else id(thing)
+    if isinstance(thing, tuple):
+        return tuple(map(identity, thing))
+    if isinstance(thing, float):
+        return thing.hex()
+    return thing if isinstance(thing, Hashable) else id(thing)
 
 
 def _schedule(nodes: Sequence[Node], results: Iterable[Value]) -> tuple[Node, ...]:

@@ -6,13 +6,10 @@ Dead code needs no pass: a graph never holds a node that its outputs do not need
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import Any
-
-import numpy as np
 
 from fusewright.errors import MALFORMED, misfit
-from fusewright.ir.builder import KNOWN_LIMIT, Builder
-from fusewright.ir.graph import Graph, Node, Value
+from fusewright.ir.builder import Builder
+from fusewright.ir.graph import Graph, Node, Value, identity
 from fusewright.ir.rebuild import copy_node, rebuild
 from fusewright.passes.pipeline import Context, Pass
 
@@ -51,20 +48,6 @@ def _fold_constants(graph: Graph, context: Context) -> Graph:
             return graph
 
 
-def _identity(thing: Any) -> Hashable:
-    """Equal for attributes or operands that are certain to be interchangeable."""
-    if isinstance(thing, Value) and thing.data is not None:
-        thing = thing.data
-    if isinstance(thing, np.ndarray):
-        small = thing.size <= KNOWN_LIMIT and thing.dtype != object
-        return (thing.dtype, thing.shape, thing.tobytes()) if small else id(thing)
-    if isinstance(thing, tuple):
-        return tuple(map(_identity, thing))
-    if isinstance(thing, float):
-        return thing.hex()
-    return thing if isinstance(thing, Hashable) else id(thing)
-
-
 def is_random(node: Node) -> bool:
     bodies = (attr for attr in node.attrs.values() if isinstance(attr, Graph))
     return node.op.folding == "random" or any(is_random(n) for body in bodies for n in body.nodes)
@@ -78,8 +61,8 @@ def _common_subexpressions(graph: Graph, context: Context) -> Graph:
         node = original
         if not current.keys().isdisjoint(node.inputs):
             node = node.with_inputs(current.get(value, value) for value in node.inputs)
-        attrs = frozenset((name, _identity(attr)) for name, attr in node.attrs.items())
-        key = (node.op, _identity(node.inputs), attrs, len(node.outputs))
+        attrs = frozenset((name, identity(attr)) for name, attr in node.attrs.items())
+        key = (node.op, identity(node.inputs), attrs, len(node.outputs))
         kept = node if node.defines or is_random(node) else first.setdefault(key, node)
         if kept is node:
             nodes.append(node)

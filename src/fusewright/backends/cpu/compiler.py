@@ -8,27 +8,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fusewright import kernels
 from fusewright.backends.cpu.precision import half_precision
 from fusewright.backends.cpu.storage import Storage
+from fusewright.backends.cpu.writing import Writer, Written
 from fusewright.codegen.object_code import Module
 from fusewright.codegen.targets import Target
 from fusewright.codegen.vector import F16
 from fusewright.ir import dims
-from fusewright.ir.builder import expansion
-from fusewright.ir.dims import Size
-from fusewright.ir.graph import Graph, Node, Value
+from fusewright.ir.graph import Node, Value
 from fusewright.ir.op import Array, DType
-from fusewright.kernels.kernel import Kernel
-from fusewright.ops.fused import is_group
 from fusewright.passes.pipeline import Context
 from fusewright.runtime.arena import Lifetime, plan_arena
 from fusewright.runtime.image import KernelInfo
 from fusewright.runtime.memory import ALIGNMENT, allocate
 from fusewright.runtime.region import Base, Layout, Place, Step
-
-WORK_PER_ELEMENT = 100
-"""What making an element may cost, in operations of a matrix product."""
 
 
 @dataclass(frozen=True)
@@ -39,20 +32,6 @@ class Compiled:
     weights: Array
     inputs: tuple[Value, ...]
     kernels: tuple[KernelInfo, ...]
-
-
-def _opened(node: Node) -> tuple[list[Node], list[Value]]:
-    """The nodes that one kernel stands for, reading `node`'s own inputs, and their results."""
-    if node.op.formula or node.op.index or node.op.name in kernels.GENERATORS:
-        return [node], list(node.outputs)
-    body: Graph = node.attrs["body"] if is_group(node) else expansion(node)
-    values = dict(zip(body.inputs, node.inputs, strict=True))
-    nodes = []
-    for inner in body.nodes:
-        parts, results = _opened(inner.with_inputs(values.get(v, v) for v in inner.inputs))
-        nodes += parts
-        values.update(zip(inner.outputs, results, strict=True))
-    return nodes, [values[value] for value in body.outputs.values()]
 
 
 def _gather_weights(constants: Mapping[Value, DType]) -> tuple[Array, dict[Value, int]]:
@@ -72,34 +51,6 @@ def _gather_weights(constants: Mapping[Value, DType]) -> tuple[Array, dict[Value
     return block, offsets
 
 
-def _overwritable(parts: Sequence[Node], result: Value) -> list[Value]:
-    """The operands that the kernel reads only at the very element that it is about to store."""
-    aligned, other = {result: None}, set()
-    for node in reversed(parts):
-        direct = node.op.formula and node.output in aligned and node.output not in other
-        for value in node.inputs:
-            if direct and value.shape == result.shape:
-                aligned[value] = None
-            else:
-                other.add(value)
-    made = {value for node in parts for value in node.outputs}
-    return [value for value in aligned if value not in other and value not in made]
-
-
-@dataclass(frozen=True)
-class _Written:
-    """A kernel, with its tensors as the region knows them."""
-
-    symbol: str
-    kernel: Kernel
-    arguments: list[Size | Value]
-    result: Value
-    overwritable: list[Value]
-    info: KernelInfo
-    work: Size
-    """It counts the elements that are never stored too: there may be far more of those."""
-
-
 class _RegionCompiler:
     def __init__(
         self, nodes: Sequence[Node], exported: Sequence[Value], target: Target, context: Context
@@ -109,31 +60,13 @@ class _RegionCompiler:
         self.storage, self.module = Storage(nodes, exported), Module(target)
         self.half = half_precision(self.storage, exported) if context.precision == "fp16" else set()
         work = (node for node in self.storage.work if any(v.size != 0 for v in node.outputs))
-        self.written = [self.write(node) for node in work]
+        writer = Writer(self.module, self.estimate, lambda v: self.storage[v].pitch, self.stored)
+        self.written = list(map(writer.write, work))
 
     def stored(self, value: Value) -> DType:
         return F16 if self.storage[value].root in self.half else value.dtype
 
-    def write(self, node: Node) -> _Written:
-        parts, results = _opened(node)
-        outer = dict(zip(results, node.outputs, strict=True))
-        k = Kernel(
-            self.module.target,
-            parts,
-            results,
-            self.estimate,
-            lambda value: self.storage[outer.get(value, value)].pitch,
-            lambda value: self.stored(outer.get(value, value)),
-        )
-        kernels.generate(k)
-        gathers = (next(p for p in parts if look.indices in p.inputs[1:]) for look in k.lookups)
-        arguments = [outer.get(x, x) if isinstance(x, Value) else x for x in k.arguments]
-        info = KernelInfo(node, k.flops, tuple(gathers))
-        spare = _overwritable(parts, results[0])
-        work = k.flops + WORK_PER_ELEMENT * sum({part.output.size for part in parts})
-        return _Written(self.module.add(k), k, arguments, node.output, spare, info, work)
-
-    def roots(self, written: _Written) -> list[Value]:
+    def roots(self, written: Written) -> list[Value]:
         return [self.storage[x].root for x in written.arguments if isinstance(x, Value)]
 
     def lifetimes(self, steps: Mapping[Value, list[int]]) -> list[Lifetime]:
@@ -146,7 +79,7 @@ class _RegionCompiler:
             spare = (
                 numbers[x]
                 for x in written.overwritable
-                if written.result is value and x in steps and steps[x][-1] == first
+                if written.info.node.output is value and x in steps and steps[x][-1] == first
                 if self.stored(x) == self.stored(value) and self.roots(written).count(x) == 1
             )
             return Lifetime(
@@ -177,7 +110,7 @@ class _RegionCompiler:
             home, offset = homes[view.root], view.offset * self.stored(value).itemsize
             return Place(int(home.base), home.offset + offset, home.slot)
 
-        def step_of(w: _Written) -> Step:
+        def step_of(w: Written) -> Step:
             arguments = tuple(place(x) if isinstance(x, Value) else x for x in w.arguments)
             return Step(w.symbol, w.kernel.tasks, w.kernel.scratch_bytes, arguments)
 

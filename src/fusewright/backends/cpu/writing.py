@@ -1,0 +1,126 @@
+"""Writing the kernel of each node of a region. Nodes that are alike share the work."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+from fusewright import kernels
+from fusewright.codegen.object_code import Module
+from fusewright.ir.builder import expansion
+from fusewright.ir.dims import Size
+from fusewright.ir.graph import Graph, Node, Value, identity
+from fusewright.ir.op import DType
+from fusewright.kernels.kernel import Kernel
+from fusewright.ops.fused import is_group
+from fusewright.runtime.image import KernelInfo
+
+WORK_PER_ELEMENT = 100
+"""What making an element may cost, in operations of a matrix product."""
+
+
+@dataclass(frozen=True)
+class Written:
+    """A kernel, with its tensors as the region knows them."""
+
+    symbol: str
+    kernel: Kernel
+    """It may have been written for another node, so the values in it are not to be used."""
+    arguments: list[Size | Value]
+    overwritable: list[Value]
+    info: KernelInfo
+    work: Size
+    """It counts the elements that are never stored too: there may be far more of those."""
+
+
+class Writer:
+    """`pitch` and `stored` tell how the region keeps a tensor in memory."""
+
+    def __init__(
+        self,
+        module: Module,
+        estimate: Callable[[Size], int],
+        pitch: Callable[[Value], Size],
+        stored: Callable[[Value], DType],
+    ) -> None:
+        self._module, self._estimate, self._pitch, self._stored = module, estimate, pitch, stored
+        self._first: dict[Hashable, tuple[str, Kernel, list[Value]]] = {}
+
+    def write(self, node: Node) -> Written:
+        parts, results = _opened(node)
+        outer = dict(zip(results, node.outputs, strict=True))
+
+        def pitch(value: Value) -> Size:
+            return self._pitch(outer.get(value, value))
+
+        def stored(value: Value) -> DType:
+            return self._stored(outer.get(value, value))
+
+        structure, values = _structure(parts, results)
+        key = structure, tuple([(pitch(value), stored(value)) for value in values])
+        if key not in self._first:
+            k = Kernel(self._module.target, parts, results, self._estimate, pitch, stored)
+            kernels.generate(k)
+            self._first[key] = self._module.add(k), k, values
+        symbol, k, theirs = self._first[key]
+        own = dict(zip(theirs, values, strict=True))
+        tensors = {other: outer.get(value, value) for other, value in own.items()}
+        arguments = [tensors.get(x, x) if isinstance(x, Value) else x for x in k.arguments]
+        indices = (own[lookup.indices] for lookup in k.lookups)
+        gathers = tuple(next(p for p in parts if value in p.inputs[1:]) for value in indices)
+        work = k.flops + WORK_PER_ELEMENT * sum({part.output.size for part in parts})
+        info = KernelInfo(node, k.flops, gathers)
+        return Written(symbol, k, arguments, _overwritable(parts, results[0]), info, work)
+
+
+def _structure(nodes: Sequence[Node], ends: Sequence[Value]) -> tuple[Hashable, list[Value]]:
+    """All that a kernel can tell of `nodes`, and their values in the order that this names them.
+
+    Of the data of constants it sees scalars, which become code, and what an `index` rule is given.
+    """
+    numbers: dict[Value, int] = {}
+
+    def refer(values: Sequence[Value]) -> Hashable:
+        return tuple([numbers.setdefault(value, len(numbers)) for value in values])
+
+    def attribute(attr: object) -> Hashable:
+        if not isinstance(attr, Graph):
+            return identity(attr)
+        return refer(attr.inputs), *map(describe, attr.nodes), refer(list(attr.outputs.values()))
+
+    def describe(node: Node) -> Hashable:
+        seen = [identity(value.known) for value in node.inputs] if node.op.index else []
+        attrs = ((name, attribute(attr)) for name, attr in node.attrs.items())
+        return node.op, refer(node.inputs), refer(node.outputs), *seen, *attrs
+
+    wiring = *map(describe, nodes), refer(ends)
+    types = ((v.dtype, v.shape, None if v.scalar is None else identity(v)) for v in numbers)
+    return (wiring, *types), list(numbers)
+
+
+def _opened(node: Node) -> tuple[list[Node], list[Value]]:
+    """The nodes that one kernel stands for, reading `node`'s own inputs, and their results."""
+    if node.op.formula or node.op.index or node.op.name in kernels.GENERATORS:
+        return [node], list(node.outputs)
+    body: Graph = node.attrs["body"] if is_group(node) else expansion(node)
+    values = dict(zip(body.inputs, node.inputs, strict=True))
+    nodes = []
+    for inner in body.nodes:
+        parts, results = _opened(inner.with_inputs(values.get(v, v) for v in inner.inputs))
+        nodes += parts
+        values.update(zip(inner.outputs, results, strict=True))
+    return nodes, [values[value] for value in body.outputs.values()]
+
+
+def _overwritable(parts: Sequence[Node], result: Value) -> list[Value]:
+    """The operands that the kernel reads only at the very element that it is about to store."""
+    aligned, other = {result: None}, set()
+    for node in reversed(parts):
+        direct = node.op.formula and node.output in aligned and node.output not in other
+        for value in node.inputs:
+            if direct and value.shape == result.shape:
+                aligned[value] = None
+            else:
+                other.add(value)
+    made = {value for node in parts for value in node.outputs}
+    return [value for value in aligned if value not in other and value not in made]
