@@ -8,7 +8,7 @@ scope where its symbols have values; what depends on input shapes alone becomes 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +21,7 @@ from fusewright.ir.dims import Atom, Dim, Monomial, Size
 from fusewright.ir.op import DType
 
 UNBOUNDED = 1 << 62
+_OUTSIDE = -1, -1
 
 
 @dataclass
@@ -230,19 +231,29 @@ class Function:
     def index(self, size: Size) -> Vec:
         if not isinstance(size, Dim):
             return self.constant(wrapped(size), I64)
-        with self._hoisted(size.symbols) as known:
-            if size not in known:
-                known[size] = self._polynomial(size)
-            return known[size]
+        return self._once(size, size.symbols, lambda: self._polynomial(size))
 
     def _rank(self, symbols: frozenset[Atom]) -> tuple[int, int]:
-        """The place of the innermost of `symbols`, or (-1, -1) if all are from outside."""
-        return max((self._bound[atom] for atom in symbols if atom in self._bound), default=(-1, -1))
+        """The place of the innermost of `symbols`, or `_OUTSIDE` if all are from outside."""
+        return max([_OUTSIDE, *[self._bound.get(atom, _OUTSIDE) for atom in symbols]])
+
+    def _once(
+        self, key: Size | Atom | str, symbols: frozenset[Atom], emit: Callable[[], Vec]
+    ) -> Vec:
+        """What `emit` gives, in the outermost scope where `symbols` have values."""
+        known = self._home(symbols).known
+        if (value := known.get(key)) is None:
+            with self._hoisted(symbols):
+                value = known[key] = emit()
+        return value
+
+    def _home(self, symbols: frozenset[Atom]) -> _Scope:
+        return self._scopes[max(self._rank(symbols)[0], 0)]
 
     @contextmanager
-    def _hoisted(self, symbols: frozenset[Atom]) -> Iterator[dict[Size | Atom | str, Vec]]:
-        previous, self._open = self._open, self._scopes[max(self._rank(symbols)[0], 0)]
-        yield self._open.known
+    def _hoisted(self, symbols: frozenset[Atom]) -> Iterator[None]:
+        previous, self._open = self._open, self._home(symbols)
+        yield
         self._open = previous
 
     def _polynomial(self, size: Dim) -> Vec:
@@ -264,16 +275,11 @@ class Function:
         value = self.index(size)
         if isinstance(size, int) or value.lanes > 1 or not 0 <= self._rank(size.symbols)[0] < depth:
             return value
-        with self._hoisted(size.symbols) as known:
-            if value.text not in known:
-                known[value.text] = self.emit(f'call i64 asm "", "=r,0"({value}) #1', I64)
-            return known[value.text]
+        opaque = f'call i64 asm "", "=r,0"({value}) #1'
+        return self._once(value.text, size.symbols, lambda: self.emit(opaque, I64))
 
     def _atom(self, atom: Atom) -> Vec:
-        with self._hoisted(atom.symbols) as known:
-            if atom not in known:
-                known[atom] = self._combine(atom)
-            return known[atom]
+        return self._once(atom, atom.symbols, lambda: self._combine(atom))
 
     def _combine(self, atom: Atom) -> Vec:
         if atom.kind == "floordiv":

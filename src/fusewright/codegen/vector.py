@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -28,6 +29,7 @@ def computed(dtype: DType) -> DType:
     return F32 if dtype == F16 else dtype
 
 
+@cache
 def type_name(dtype: DType, lanes: int = 1) -> str:
     bits = 1 if dtype == BOOL else 8 * dtype.itemsize
     element = {32: "float", 64: "double"}[bits] if dtype.kind == "f" else f"i{bits}"
@@ -212,14 +214,20 @@ class Vec:
 def together(*operands: Operand) -> list[Vec]:
     """The operands with one dtype and one number of lanes. Plain numbers adapt to the others."""
     vectors = [x for x in operands if isinstance(x, Vec)]
-    dtype = max((x.dtype for x in vectors), key=lambda d: (d.kind == "f", d != BOOL, d.itemsize))
+    dtype, lanes = _common(*[(x.dtype, x.lanes) for x in vectors])
     if dtype.kind != "f" and any(isinstance(x, float) for x in operands):
         raise NotImplementedError(f"a fraction beside {dtype}")
-    f, lanes = vectors[0].f, max(x.lanes for x in vectors)
+    f = vectors[0].f
     return [
         x.to(dtype).splat(lanes) if isinstance(x, Vec) else f.constant(x, dtype, lanes)
         for x in operands
     ]
+
+
+@cache
+def _common(*types: tuple[DType, int]) -> tuple[DType, int]:
+    dtypes, lanes = zip(*types, strict=True)
+    return max(dtypes, key=lambda d: (d.kind == "f", d != BOOL, d.itemsize)), max(lanes)
 
 
 def where(condition: Vec, x: Operand, y: Operand) -> Vec:

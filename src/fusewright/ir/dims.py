@@ -69,15 +69,18 @@ class Dim:
 
     @cached_property
     def symbols(self) -> frozenset[Atom]:
-        return frozenset().union(*(atom.symbols for atoms, _ in self.terms for atom in atoms))
+        return frozenset().union(*[atom.symbols for atoms, _ in self.terms for atom in atoms])
 
     @cached_property
     def bounds(self) -> Bounds:
-        ranges = [
-            reduce(_product_bounds, (atom.bounds for atom in atoms), (factor, factor))
-            for atoms, factor in self.terms
-        ]
-        return sum(low for low, _ in ranges), sum(high for _, high in ranges)
+        least = most = 0
+        for atoms, factor in self.terms:
+            low = high = factor
+            for atom in atoms:
+                a, b = atom.bounds
+                low, *_, high = sorted([low * a, low * b, high * a, high * b])
+            least, most = least + low, most + high
+        return least, most
 
     @property
     def atom(self) -> Atom | None:
@@ -92,7 +95,11 @@ class Dim:
         return isinstance(other, Dim) and self.terms == other.terms
 
     def __add__(self, other: Size) -> Size:
-        return from_terms([*self.terms, *terms_of(other)])
+        if type(other) is not int:
+            return from_terms([*self.terms, *terms_of(other)])
+        atoms, constant = self.terms[0]  # A constant term sorts first.
+        rest, total = (self.terms, other) if atoms else (self.terms[1:], constant + other)
+        return Dim((((), total), *rest) if total else rest)
 
     def __mul__(self, other: Size) -> Size:
         if not isinstance(other, Dim):
@@ -164,7 +171,7 @@ def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Size:
     total: dict[Monomial, int] = {}
     for atoms, factor in terms:
         total[atoms] = total.get(atoms, 0) + factor
-    kept = tuple(sorted(term for term in total.items() if term[1]))
+    kept = tuple(sorted([term for term in total.items() if term[1]]))
     return Dim(kept) if kept and kept[-1][0] else total.get((), 0)
 
 
@@ -408,8 +415,3 @@ def _unordered(kind: Kind, args: Iterable[Size], limits: Bounds) -> Dim:
 def _args_if(size: Size, kind: Kind) -> tuple[Size, ...]:
     atom = size.atom if isinstance(size, Dim) else None
     return atom.args if atom and atom.kind == kind else ()
-
-
-def _product_bounds(a: Bounds, b: Bounds) -> Bounds:
-    corners = [x * y for x in a for y in b]
-    return min(corners), max(corners)

@@ -12,9 +12,10 @@ import operator
 import os
 import sys
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,13 @@ def default_threads() -> int:
     """The cores that this process may use, going by its affinity mask and its cgroup's quota."""
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    return max(1, min([cores, *_cgroup_quotas(Path("/"))]))
+    return max(1, min([cores, *_quotas_in(int(time.monotonic()))]))
+
+
+@lru_cache(1)
+def _quotas_in(second: int) -> list[int]:
+    """They can change under a running process, but reading them takes a millisecond."""
+    return _cgroup_quotas(Path("/"))
 
 
 def _cgroup_quotas(root: Path) -> list[int]:
