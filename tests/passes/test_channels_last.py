@@ -74,13 +74,21 @@ def resizes(draw):
     )
 
 
+@st.composite
+def normalized(draw):
+    b = scan.ProgramBuilder()
+    y = pointwise_conv(b, image(draw, b))
+    vectors = [b.weights([y.shape[1]]) for _ in range(4)]
+    return b.program(b.batch_norm_training(y, *vectors, epsilon=1e-3, momentum=0.9), [{"n": 3}])
+
+
 def config(program):
     return scan.Config(backend="reference", passes=[NAME], ops=program.facts.get("ops"))
 
 
 def test_transposes_cancel_between_windowed_ops():
     programs = networks(st.lists(st.sampled_from(STEPS), max_size=3)) | convolutions() | resizes()
-    scan.run(programs, config, under_test=rewrites_of(NAME), examples=150)
+    scan.run(programs | normalized(), config, under_test=rewrites_of(NAME), examples=150)
 
 
 def test_an_op_along_the_last_axis_gets_its_layout_back():
