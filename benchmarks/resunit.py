@@ -9,6 +9,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+import fusewright as fw
+
 EPSILON, MOMENTUM = 1e-5, 0.9
 
 
@@ -123,3 +125,25 @@ class TorchTrainer:
         loss.backward()
         self.optimizer.step()
         return loss.item()
+
+    def gradients(self) -> dict[str, np.ndarray]:
+        return {name: t.grad.numpy() for name, t in self.tensors.items() if t.requires_grad}
+
+
+class FusewrightTrainer:
+    """The same interface. With a momentum this small, the velocity is the last gradient."""
+
+    def __init__(self, network: ResidualNetwork, lr: float, skip: list[str]):
+        optimizer = fw.train.SGD(lr, momentum=1e-20)
+        self.trainer = fw.train.Trainer(network.onnx(), optimizer=optimizer, skip=skip)
+        self.step = self.trainer.step
+
+    def prepare(self, images: np.ndarray) -> Any:
+        return {"x": images}
+
+    def gradients(self) -> dict[str, np.ndarray]:
+        return {name: self.trainer._now[0][f"{name}@velocity"] for name in self.trainer.parameters}
+
+
+def relative(got: np.ndarray, expected: np.ndarray) -> float:
+    return float(np.linalg.norm(got - expected) / np.linalg.norm(expected))

@@ -163,7 +163,16 @@ def _image(b, name, channels, rank):
 def _conv(b, r, name):
     kernel, attrs = window(r, r.choice([1, 2, 2, 2, 2, 3]))
     group, channels, filters = r.choice(
-        [(1, 3, 5), (1, 9, 17), (1, 16, 8), (1, 64, 3), (2, 3, 9), (11, 1, 1), (20, 1, 1), (3, 1, 2)]
+        [
+            (1, 3, 5),
+            (1, 9, 17),
+            (1, 16, 8),
+            (1, 64, 3),
+            (2, 3, 9),
+            (11, 1, 1),
+            (20, 1, 1),
+            (3, 1, 2),
+        ]
     )
     attrs["pads"][-1] += r.choice([0, 0, 0, -1 if name == "ConvTranspose" else 3])
     shape = [group * channels, filters] if name == "ConvTranspose" else [group * filters, channels]

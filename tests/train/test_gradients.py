@@ -48,7 +48,10 @@ def gradient_graph(graph):
     floats = [x for x in inputs if x.dtype.kind == "f"]
     found = backward(b, loss, b.constant(1, loss.dtype), floats)
     return b.finish(
-        {x.name: dx or compose.full(b, x.shape, 0, x.dtype) for x, dx in zip(floats, found, strict=True)}
+        {
+            x.name: dx or compose.full(b, x.shape, 0, x.dtype)
+            for x, dx in zip(floats, found, strict=True)
+        }
     )
 
 
@@ -66,7 +69,10 @@ def test_against_finite_differences(name):
         for source, dx in zip(graph.outputs, evaluate(graph, list(feed.values())), strict=True):
             direction = rng.normal(size=dx.shape)
             above, below = (
-                evaluate(program.graph, list((feed | {source: np.asarray(feed[source] + h * direction)}).values()))[0]
+                evaluate(
+                    program.graph,
+                    list((feed | {source: np.asarray(feed[source] + h * direction)}).values()),
+                )[0]
                 for h in (1e-7, -1e-7)
             )
             assert dx.shape == feed[source].shape

@@ -17,7 +17,10 @@ from fusewright.cli.report import HtmlFile, require_page_path
 from fusewright.cli.report.quantize import SAMPLES, quantize_page
 from fusewright.errors import InputError
 from fusewright.formats.atomic import require_writable
+from fusewright.formats.tensors import read_tensors
 from fusewright.ir.graph import Graph
+from fusewright.ir.op import Array
+from fusewright.quant.finetuning import EPOCHS, Finetuning
 from fusewright.quant.quantizer import quantize_with_report
 from fusewright.quant.ranges import DEFAULT_METHOD, METHODS
 from fusewright.quant.search import BudgetError, Metric
@@ -63,6 +66,32 @@ def quantize(
             "By default, agreement in the worst output channel.",
         ),
     ] = None,
+    weight_bits: Annotated[
+        int, Option(metavar="N", help="Round weights to 2 to 8 bits. They are stored as int8.")
+    ] = 8,
+    finetune: Annotated[
+        bool,
+        Option(
+            "--finetune",
+            help="Train the quantized model on the data: to give the float model's outputs, or "
+            "else on --labels.",
+        ),
+    ] = False,
+    labels: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="A .npy or JSON array with an entry for each image or row of the data, in order: "
+            "classes, or floats for the first output.",
+        ),
+    ] = None,
+    epochs: Annotated[
+        int | None, Option(metavar="N", help=f"Rounds of fine-tuning. By default {EPOCHS}.")
+    ] = None,
+    lr: Annotated[
+        float | None,
+        Option(metavar="RATE", help="The learning rate. By default it follows the weights' steps."),
+    ] = None,
     threads: options.Threads = None,
     html: HtmlFile = None,
     json: options.Json = False,
@@ -74,11 +103,13 @@ def quantize(
       fusewright quantize encoder.onnx -o int8.onnx
       fusewright quantize resnet.onnx -o int8.onnx --data photos --max-drop 0.01 \\
           --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225
+      fusewright quantize net.onnx -o int8.onnx --data x.npy --finetune --labels y.npy
     """
     if output:
         require_writable(output)
     require_page_path(html, model, output, *(data or ()))
     files, scorer = datasets.list_files(data or ()), _load_metric(metric) if metric else None
+    tuning = Finetuning.of(finetune, _load_labels(labels) if labels else None, epochs, lr)
     try:
         with terminal.progress(f"Loading {model}") as step:
 
@@ -91,7 +122,15 @@ def quantize(
             reader = images.image_reader(graph, files, resize, mean, std)
             samples = datasets.read_samples(graph, counting(files, "Reading files"), reader)
             result, report = quantize_with_report(
-                graph, samples if data else None, max_drop, scorer, calibration, threads, counting
+                graph,
+                samples if data else None,
+                max_drop,
+                scorer,
+                calibration,
+                threads,
+                counting,
+                weight_bits=weight_bits,
+                tuning=tuning,
             )
             if output:
                 step(f"Writing {output}")
@@ -125,6 +164,13 @@ def quantize(
 
 def _weight_bytes(graph: Graph) -> int:
     return sum(value.data.nbytes for value in graph.constants if value.data is not None)
+
+
+def _load_labels(path: Path) -> Array:
+    first, *others = (tensors := read_tensors(path)).values()
+    if others:
+        raise InputError(f"--labels takes a file with one array, not one with {list(tensors)}.")
+    return first
 
 
 def _load_metric(text: str) -> Metric:

@@ -91,6 +91,14 @@ def _clip(b: Builder, t: Type, x: Value, low: Value, high: Value) -> Value:
     return _onnx(b, "Clip", t, x, low, high)
 
 
+@_spells("batch_norm_training")
+def _batch_norm_training(b: Builder, t: Type, x: Value, *vectors: Value, **attrs: Any) -> Any:
+    if any(vector.type != Type(x.dtype, x.shape[1:2]) for vector in vectors):
+        return None
+    norm, types = Op("BatchNormalization", infer=_declared), (t, *(v.type for v in vectors[2:]))
+    return b.ops(norm, x, *vectors, types=types, training_mode=1, **attrs)[0]
+
+
 @_spells("PRelu")
 def _prelu(b: Builder, t: Type, x: Value, slope: Value) -> Value:
     return _onnx(b, "PRelu", t, compose.broadcast_to(b, x, t.shape), slope)

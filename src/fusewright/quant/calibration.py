@@ -10,9 +10,10 @@ import numpy as np
 
 from fusewright.ir.graph import Graph, Value
 from fusewright.ir.op import Array
+from fusewright.ops.quantization import SMALLEST_STEP
 from fusewright.quant.balance import balancing_factors
 from fusewright.quant.layers import Layer, readers
-from fusewright.quant.pairs import LEVELS, SMALLEST_STEP
+from fusewright.quant.pairs import LEVELS
 from fusewright.quant.ranges import METHODS, squared_error
 from fusewright.quant.samples import Progress, Sample
 from fusewright.quant.statistics import Channels, Histogram, Rows, Watcher, require_finite

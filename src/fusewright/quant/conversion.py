@@ -13,10 +13,11 @@ from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.op import Array
 from fusewright.ir.rebuild import copy_node
 from fusewright.ops import compose
+from fusewright.ops.quantization import SMALLEST_STEP
 from fusewright.ops.simulated import CODES, OFF
 from fusewright.quant.calibration import Encoding
 from fusewright.quant.layers import PRODUCTS, Layer, readers, rewire
-from fusewright.quant.pairs import LEVELS, SMALLEST_STEP, pair, parameters
+from fusewright.quant.pairs import LEVELS, pair, parameters
 from fusewright.quant.simulation import settings, simulated_pair
 from fusewright.quant.weights import Weights, balanced_filters
 
@@ -132,10 +133,14 @@ def _row_steps(b: Builder, x: Value) -> Value:
     return b.Max(b.Mul(peaks, 1 / LEVELS), SMALLEST_STEP)
 
 
+def _weight_parameters(b: Builder, layer: Layer, weights: Weights) -> tuple[Value, Value]:
+    trailing = layer.w.rank - 1 - layer.w_axis
+    return parameters(b, layer.w.name, weights.steps, np.int8(0), trailing)
+
+
 def _dequantized(b: Builder, layer: Layer, weights: Weights) -> Value:
-    name, trailing = layer.w.name, layer.w.rank - 1 - layer.w_axis
-    integers = b.constant(weights.integers, name=f"{name}@quantized")
-    return b.DequantizeLinear(integers, *parameters(b, name, weights.steps, np.int8(0), trailing))
+    integers = b.constant(weights.integers, name=f"{layer.w.name}@quantized")
+    return b.DequantizeLinear(integers, *_weight_parameters(b, layer, weights))
 
 
 class Quantized(_Conversion):
@@ -159,6 +164,28 @@ class Quantized(_Conversion):
     def corrected(self, b: Builder, layer: Layer, bias: Value, correction: Array) -> Value:
         assert bias.data is not None
         return b.constant(bias.data + correction, name=bias.name)
+
+
+class Trainable(Quantized):
+    """The same, from float weights that round to those integers and that training can move."""
+
+    def __init__(self, plan: Plan, layers: Collection[Layer]) -> None:
+        super().__init__(plan, layers)
+        by_rows = (layer.x for layer in layers if plan.encodings[layer.x].step is None)
+        self.fixed = [f"{x.name}@levels@scale" for x in dict.fromkeys(by_rows)]
+        """The names of the steps that must stay 1."""
+
+    def weights(self, b: Builder, layer: Layer) -> Value:
+        weights = self.plan.weights[layer]
+
+        def make() -> Value:
+            scale, zero = _weight_parameters(b, layer, weights)
+            exact = layer.as_weights(balanced_filters(layer, self.plan.encodings[layer.x]))
+            rest = np.clip(exact / scale.data - weights.integers, -0.45, 0.45)
+            floats = b.constant((weights.integers + rest) * scale.data, np.float32, layer.w.name)
+            return pair(b, floats, scale, zero)
+
+        return self.once((layer.w, weights.steps.tobytes()), make)
 
 
 class Simulated(_Conversion):

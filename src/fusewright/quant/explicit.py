@@ -16,13 +16,14 @@ from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.op import Array
 from fusewright.ir.rebuild import copy_node
 from fusewright.ops import compose
+from fusewright.ops.quantization import SMALLEST_STEP
 from fusewright.quant.layers import Layer, find_layers, prepare, rewire
-from fusewright.quant.pairs import LEVELS, SMALLEST_STEP, pair, parameters, step_for
+from fusewright.quant.pairs import LEVELS, pair, parameters, step_for
 from fusewright.quant.samples import Sample, checked
 from fusewright.quant.statistics import Watcher, require_finite
+from fusewright.train.rounding import MOVING_RATE
 
 ACTIVATIONS = ("moving_average_abs_max", "abs_max")
-MOVING_RATE = 0.9
 
 
 def insert_qdq(

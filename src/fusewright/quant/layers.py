@@ -18,6 +18,7 @@ from fusewright.ir.rebuild import copy_node, inline, rebuild
 from fusewright.ops.fused import FAMILIES, is_group
 from fusewright.passes.folding import FOLD_CONSTANTS
 from fusewright.passes.pipeline import Context, Pass, run_passes
+from fusewright.train.weights import Names
 
 PRODUCTS = ("Conv", "ConvTranspose", "MatMul")
 QUANTIZED = "it is quantized already"
@@ -130,15 +131,8 @@ def prepare(model: Any, passes: Sequence[Pass] = (FOLD_CONSTANTS,)) -> Graph:
         for name in node.names
     }
     graph = run_passes(graph, passes, Context())
-    taken = {value.name for value in graph.inputs}
+    claim = Names(value.name for value in graph.inputs).claim
     renamed: dict[Value, Value] = {}
-
-    def claim(wish: str) -> str:
-        name, number = wish, 0
-        while name in taken:
-            name = f"{wish}_{(number := number + 1)}"
-        taken.add(name)
-        return name
 
     def visit(b: Builder, original: Node, node: Node) -> Sequence[Value]:
         if node.op.name in PRODUCTS and node.inputs[1].data is not None:

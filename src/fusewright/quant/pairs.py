@@ -14,11 +14,10 @@ from fusewright.ir.graph import Value
 from fusewright.ir.op import Array
 from fusewright.ir.rebuild import inline
 from fusewright.ops.fused import is_group
+from fusewright.ops.quantization import SMALLEST_STEP
 
 LEVELS = 127
 """The largest magnitude that symmetric int8 quantization produces."""
-SMALLEST_STEP = 2.0**-60
-"""The product of two steps is then still a normal float32."""
 
 
 def step_for(peak: ArrayLike) -> Array:

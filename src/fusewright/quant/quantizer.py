@@ -13,6 +13,7 @@ from fusewright.ir.graph import Graph, Node, Value
 from fusewright.passes import CLEAN_UP
 from fusewright.quant.calibration import Encoding, calibrate
 from fusewright.quant.conversion import Plan, Quantized
+from fusewright.quant.finetuning import Finetuner, Finetuning
 from fusewright.quant.layers import (
     PRODUCTS,
     QUANTIZED,
@@ -41,20 +42,31 @@ def quantize(
     max_drop: float | None = None,
     metric: Metric | None = None,
     calibration: str = DEFAULT_METHOD,
+    weight_bits: int = 8,
+    finetune: bool = False,
+    labels: Any = None,
+    epochs: int | None = None,
+    lr: float | None = None,
     quiet: bool = False,
 ) -> Graph:
     """`model` with int8 layers, as standard Q/DQ nodes. Prints what it chose unless `quiet`.
 
     `data` is an iterable of input dicts, which is read once. Without it only matrix products are
     quantized, with a step for each row found at run time. `calibration` is "mse", "percentile"
-    or "minmax".
+    or "minmax". With fewer `weight_bits`, the weights use only part of int8's range.
 
     With `max_drop`, a quarter of `data` is held out, and layers go back to float until the metric
     falls by no more than that on it. `metric(float_outputs, outputs)` scores one sample, higher
     being better; if it has a parameter `index`, that gets the sample's position in `data`. The
     default is agreement with float32 in the worst output channel.
+
+    With `finetune`, the result is trained for some `epochs`, from the rate `lr` down: on `labels`,
+    an array with an entry for each row of `data`, or else to give the float model's outputs.
     """
-    graph, report = quantize_with_report(model, data, max_drop, metric, calibration)
+    tuning = Finetuning.of(finetune, labels, epochs, lr)
+    graph, report = quantize_with_report(
+        model, data, max_drop, metric, calibration, weight_bits=weight_bits, tuning=tuning
+    )
     if not quiet:
         print(report)
     return graph
@@ -68,12 +80,21 @@ def quantize_with_report(
     method: str,
     threads: int | None = None,
     progress: Progress = silently,
+    *,
+    weight_bits: int = 8,
+    tuning: Finetuning | None = None,
 ) -> tuple[Graph, Report]:
     _check_options(data, max_drop, metric, method)
+    if not isinstance(weight_bits, numbers.Integral) or not 2 <= weight_bits <= 8:
+        raise InputError(f"weight_bits must be a whole number from 2 to 8, not {weight_bits!r}.")
+    if tuning and data is None:
+        raise InputError("Fine-tuning needs data to train on. Give some samples.")
     threads = thread_count(threads)
     graph = prepare(model, CLEAN_UP)
     samples = Spool(() if data is None else checked(graph, data))
-    calibrating, held_out = (range(len(samples)), ()) if max_drop is None else split(len(samples))
+    holds_out = tuning or max_drop is not None
+    calibrating, held_out = split(len(samples)) if holds_out else (range(len(samples)), ())
+    tuner = tuning and Finetuner(graph, samples, tuning, threads, progress)
 
     layers = find_layers(graph)
     reasons = {layer.node: why for layer in layers if (why := _slowness(layer))}
@@ -89,19 +110,24 @@ def quantize_with_report(
         encodings = calibrate(graph, layers, chosen, method, threads, progress) if layers else {}
     reasons |= {y.node: "its input needs calibration data" for y in layers if y.x not in encodings}
     layers = [layer for layer in layers if layer.x in encodings]
-    weights = {y: round_weights(y, encodings[y.x]) for y in progress(layers, "Rounding weights")}
+    weights = {
+        layer: round_weights(layer, encodings[layer.x], weight_bits)
+        for layer in progress(layers, "Rounding weights")
+    }
     plan, budget = Plan(graph, encodings, weights), None
+    make = tuner if tuner and layers else lambda plan, layers: Quantized(plan, layers).graph
 
     if max_drop is None or not layers:
-        result = Quantized(plan, layers).graph
+        result = make(plan, layers)
     else:
-        outcome = hold_budget(plan, samples, max_drop, metric, threads, progress)
+        outcome = hold_budget(plan, make, samples, max_drop, metric, threads, progress)
         result = outcome.graph
         budget = Budget(max_drop, outcome.drop, outcome.first_drop, outcome.measure, len(held_out))
         for layer, harm in outcome.returned.items():
             reasons[layer.node] = f"returned for the budget; alone it causes a drop of {harm:.2g}"
     choices = [_choice(n, reasons, encodings) for n in graph.nodes if n.op.name in PRODUCTS]
-    return result, Report(choices, None if data is None else method, len(calibrating), budget)
+    calibration, tuned = None if data is None else method, tuner.result if tuner else None
+    return result, Report(choices, calibration, len(calibrating), budget, weight_bits, tuned)
 
 
 def _check_options(data: Any, max_drop: Any, metric: Metric | None, method: Any) -> None:

@@ -29,16 +29,39 @@ class Budget:
 
 
 @dataclass(frozen=True)
+class Finetuned:
+    target: str
+    lr: float
+    losses: list[float]
+    """On the held-out samples: before training, and after each epoch."""
+    kept_epoch: int
+    held_out_samples: int
+
+    def __str__(self) -> str:
+        start = f"Fine-tuning on {self.target}, at a rate of {self.lr:.2g},"
+        loss = f"the loss on {_samples(self.held_out_samples)} held out"
+        if not self.kept_epoch:
+            return f"{start} did not lower {loss}, and was dropped. Try more data or a lower rate."
+        return (
+            f"{start} lowered {loss} from {self.losses[0]:.3g} to "
+            f"{self.losses[self.kept_epoch]:.3g}, in epoch {self.kept_epoch}."
+        )
+
+
+@dataclass(frozen=True)
 class Report:
     layers: list[Choice]
     calibration: str | None
     calibration_samples: int
     budget: Budget | None
+    weight_bits: int = 8
+    finetuned: Finetuned | None = None
 
     def headline(self) -> str:
         source = f"{self.calibration} calibration on {_samples(self.calibration_samples)}"
+        narrow = f", with {self.weight_bits}-bit weights" if self.weight_bits < 8 else ""
         return (
-            f"{self._quantized} of {len(self.layers)} layers are int8 "
+            f"{self._quantized} of {len(self.layers)} layers are int8{narrow} "
             f"({source if self.calibration else 'no calibration'})."
         )
 
@@ -51,6 +74,8 @@ class Report:
             yield f"  {key[0]:5} {first[key]}{others}: {key[1]}"
 
     def accuracy(self) -> Iterator[str]:
+        if self.finetuned:
+            yield str(self.finetuned)
         if budget := self.budget:
             yield (
                 f"The drop on {_samples(budget.held_out_samples)} held out is {budget.drop:.3g}, "

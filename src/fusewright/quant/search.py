@@ -15,7 +15,7 @@ from fusewright.errors import FusewrightError, InputError
 from fusewright.ir.graph import Graph
 from fusewright.passes.pipeline import Context
 from fusewright.quant.agreement import Agreement
-from fusewright.quant.conversion import Plan, Quantized, Simulated
+from fusewright.quant.conversion import Plan, Simulated
 from fusewright.quant.layers import Layer, layer_name
 from fusewright.quant.samples import Progress, Sample, Spool
 
@@ -49,7 +49,7 @@ def split(count: int) -> tuple[list[int], list[int]]:
     """The positions of the samples that calibrate, and of those that are held out."""
     if count < 2:
         raise InputError(
-            "max_drop needs at least 2 samples, as it keeps some out of calibration. "
+            "max_drop and finetune need at least 2 samples, as they hold some out. "
             "Give more, or split a batch into its rows."
         )
     held_out = list(range(min(HELD_OUT, count) - 1, count, HELD_OUT))
@@ -121,19 +121,23 @@ def require_metric(metric: Metric) -> None:
 
 def hold_budget(
     plan: Plan,
+    make: Callable[[Plan, Collection[Layer]], Graph],
     samples: Sequence[Sample],
     max_drop: float,
     metric: Metric | None,
     threads: int | None,
     progress: Progress,
 ) -> Outcome:
-    """The simulation only guides the search: what is returned has been measured as it will run."""
+    """`make` gives the graph in which some layers are int8.
+
+    The simulation only guides the search: what is returned has been measured as it will run.
+    """
     calibrating, held_out = split(len(samples))
     known = _evenly(calibrating, PROBES[-1])
     judge = _Judge(plan.graph, samples, [*held_out, *known], metric, threads, progress)
 
     def measured(layers: Collection[Layer]) -> tuple[Graph, float, str]:
-        graph = Quantized(plan, layers).graph
+        graph = make(plan, layers)
         run = compile(graph, threads=threads).run
         drop, _, measure = judge.drops(run, held_out, f"Checking {len(layers)} int8 layers")
         return graph, drop, measure

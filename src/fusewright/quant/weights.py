@@ -9,7 +9,7 @@ import numpy as np
 from fusewright.ir.op import Array
 from fusewright.quant.calibration import Encoding
 from fusewright.quant.layers import Layer
-from fusewright.quant.pairs import step_for
+from fusewright.quant.pairs import LEVELS, step_for
 
 BIAS_LEVELS = 2.0**30
 """Other runtimes hold the bias as int32, in units of the product of the two steps."""
@@ -31,28 +31,43 @@ def balanced_filters(layer: Layer, encoding: Encoding) -> Array:
     return np.asarray(filters * encoding.factors.reshape(len(filters), 1, -1, 1))
 
 
-def round_weights(layer: Layer, encoding: Encoding) -> Weights:
+def round_weights(layer: Layer, encoding: Encoding, bits: int = 8) -> Weights:
     """Symmetric, with a step at which no two neighbours sum to more than 128 in magnitude.
 
     Neighbours are input channels 2i and 2i + 1. x86 without VNNI adds their two products in 16
     bits, which then cannot saturate, in our kernels or in any other runtime's.
     """
-    filters = balanced_filters(layer, encoding)
+    filters, top = balanced_filters(layer, encoding), 2 ** (bits - 1) - 1
     group, outputs, channels, _ = filters.shape
-    sums = filters[:, :, : channels - 1 : 2] + filters[:, :, 1::2]
-    peaks = [np.abs(part).max((2, 3), initial=0) for part in (filters, sums)]
-    steps = step_for(np.maximum(*peaks))
+    sums = np.add(*_neighbours(filters))
+    single, double = (np.abs(part).max((2, 3), initial=0) for part in (filters, sums))
+    steps = step_for(np.maximum(single * (LEVELS / top), double))
     if encoding.step and layer.bias and layer.bias.data is not None:
         bias = np.abs(np.nan_to_num(layer.bias.data, posinf=0, neginf=0), dtype=float)
         floor = np.minimum(bias / encoding.step / BIAS_LEVELS, 1 / np.finfo(np.float32).tiny)
         steps = np.maximum(steps, floor.reshape(group, outputs).astype(np.float32))
-    levels = _round(filters / steps[..., None, None])
+    levels = _round(filters / steps[..., None, None]).clip(-top, top)
     correction = None
     if encoding.mean is not None:
         lost = (filters - levels * steps[..., None, None]).sum(3)
         mean = encoding.mean.astype(np.float32).reshape(group, channels)
         correction = np.einsum("goc,gc->go", lost, mean).ravel()
     return Weights(layer.as_weights(levels.astype(np.int8)), steps.ravel(), correction)
+
+
+def _neighbours(filters: Array) -> tuple[Array, Array]:
+    return filters[:, :, : filters.shape[2] - 1 : 2], filters[:, :, 1::2]
+
+
+def pair_safe(levels: Array) -> Array:
+    """int8 filters, with any neighbours that sum to more than 128 in magnitude drawn back."""
+    wide = levels.astype(np.int16)
+    first, second = _neighbours(wide)
+    sums = first + second
+    excess = sums - sums.clip(-128, 128)
+    first -= excess // 2
+    second -= excess - excess // 2
+    return wide.astype(np.int8)
 
 
 def _round(exact: Array) -> Array:

@@ -12,6 +12,7 @@ from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.rebuild import copy_node, splice
 from fusewright.ops import compose
 from fusewright.ops.fused import FAMILIES
+from fusewright.train.extension import finish_like, with_inputs_of
 from fusewright.train.optimizers import number_in
 
 _GROWING = ("Exp", "Expm1", "Pow", "Div", "Reciprocal", "Sinh", "Cosh", "Tan", "LogSoftmax")
@@ -56,10 +57,9 @@ def in_half(graph: Graph, weights: Collection[str]) -> Graph:
 
     `weights` names the inputs that are no activations. The outputs keep their dtypes.
     """
-    b = Builder()
-    inputs = [b.input(x.name, x.dtype, x.shape if x.ranked else None) for x in graph.inputs]
+    b = with_inputs_of(graph)
     narrowed: set[Value] = set()
-    passive = {x for x in inputs if x.name in weights}
+    passive = {x for x in b.inputs if x.name in weights}
 
     def narrow(x: Value) -> Value:
         if x.dtype == np.float32:
@@ -92,6 +92,5 @@ def in_half(graph: Graph, weights: Collection[str]) -> Graph:
         )
         return results
 
-    outputs = map(widen, splice(b, graph, inputs, visit))
-    result = b.finish(dict(zip(graph.outputs, outputs, strict=True)))
-    return replace(result, defaults=graph.defaults, hints=graph.hints)
+    outputs = map(widen, splice(b, graph, b.inputs, visit))
+    return finish_like(graph, b, dict(zip(graph.outputs, outputs, strict=True)))

@@ -16,11 +16,11 @@ from fusewright.ir import dims
 from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Graph, Value
 from fusewright.ir.op import Array
-from fusewright.ir.rebuild import splice
 from fusewright.ops import compose
 from fusewright.ops.terms import Ops, Term, terms
 from fusewright.passes.pipeline import Context, run_passes, select
 from fusewright.train.differentiation import backward, with_rules
+from fusewright.train.extension import reopen, with_inputs_of
 from fusewright.train.forward import for_training
 from fusewright.train.losses import Loss
 from fusewright.train.optimizers import Optimizer
@@ -49,13 +49,6 @@ class Step:
     optimizer's scalars."""
 
 
-def _like(graph: Graph) -> Builder:
-    b = Builder()
-    for x in graph.inputs:
-        b.input(x.name, x.dtype, x.shape if x.ranked else None)
-    return b
-
-
 def _all_finite(b: Builder, values: Iterable[Value]) -> Value:
     """Zero times a number that is not finite is NaN."""
     sums = (compose.reduce(b, "ReduceSum", b.Mul(x, 0), range(x.rank), keep=False) for x in values)
@@ -72,7 +65,7 @@ def build_step(
         role: names.claim(role) for role in ("labels", "loss", "finite", "loss_scale", *scalars)
     }
 
-    b = _like(weights.graph)
+    b = with_inputs_of(weights.graph)
     state = State(b)
     outputs = dict(zip(weights.graph.outputs, for_training(b, weights, state), strict=True))
     value = loss.add_to(b, outputs[loss.output], roles["labels"])
@@ -83,8 +76,8 @@ def build_step(
     forward = with_rules(run_passes(forward, chosen, Context()))
     forward = in_half(forward, state.initial) if mixed else forward
 
-    b = state.b = _like(forward)
-    results = dict(zip(forward.outputs, splice(b, forward, b.inputs[:]), strict=True))
+    b, results = reopen(forward)
+    state.b = b
     value, trained = results[roles["loss"]], {x.name for x in weights.parameters}
     parameters = [x for x in b.inputs if x.name in trained]
     gradients = {}

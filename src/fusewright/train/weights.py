@@ -104,7 +104,10 @@ class Weights:
         graph = inline(load(model), lambda node: is_group(node) or node.op.name in FAMILIES)
         graph, integers = open_pairs(graph)
         self.names = Names([*(value.name for value in graph.inputs), *graph.outputs])
-        self._own = {x: replace(x, name=self.names.claim(name)) for x, name in _find_parameters(graph).items()}
+        self._own = {
+            x: replace(x, name=self.names.claim(name))
+            for x, name in _find_parameters(graph).items()
+        }
         self._tracked: dict[tuple[Value, int], Value] = {}
         self._batch_statistics = batch_statistics
         self.graph = rebuild(graph, self._visit)
