@@ -87,7 +87,7 @@ def _compiled_cases():
             yield pytest.param([name], seed, id=f"{name}-{seed}")
 
 
-@pytest.mark.parametrize(("names", "seed"), _compiled_cases())
+@pytest.mark.parametrize(("names", "seed"), list(_compiled_cases()))
 def test_kernels_against_the_reference(names, seed):
     program = drawn(names, seed, np.float32)
     graph = gradient_graph(program.graph)

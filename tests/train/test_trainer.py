@@ -42,8 +42,8 @@ def dense(last="Identity"):
 def normalized(training_mode=0):
     text = f"""g (float[n, 5] x) => (float[n, 3] y) {{
         h = MatMul(x, w)
-        y {", m, v" * training_mode} = BatchNormalization<momentum=0.75, training_mode={training_mode}>(
-            h, gamma, beta, mean, var) }}"""
+        y {", m, v" * training_mode} = BatchNormalization
+            <momentum=0.75, training_mode={training_mode}>(h, gamma, beta, mean, var) }}"""
     return model_of(text, w=(5, 3), gamma=3, beta=3, mean=3, var=3)
 
 

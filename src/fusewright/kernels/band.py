@@ -8,6 +8,7 @@ taken as one tall image, so a band of small ones holds several.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 from fusewright.codegen.memory import Pointer
@@ -26,11 +27,11 @@ LONG_TAP = 64
 
 class Band:
     def __init__(self, k: Kernel, x: Value, axes: Sequence[Axis], group: int) -> None:
-        self.k, self.x, (self.down, self.across) = k, x, axes
+        self.k, self.x, (self.down, self.across), self.group = k, x, axes, group
         self.dtype, self.channels = computed(x.dtype), dims.static(x.shape[-1:])[0]
         self.height, self.width = self.down.outputs, self.across.outputs
         self.lines = x.shape[0] * self.height * dims.minimum(self.width, 1)
-        self.tall, self.wide = (max_reach(axis) for axis in axes)
+        self.tall, self.wide = map(_reach, axes)
 
         joined = self.across.dilation == group == 1 and self.channels < LONG_TAP
         # Pixels an odd number of cache lines apart spread over all sets of the cache.
@@ -51,7 +52,8 @@ class Band:
         seams = dims.ceildiv(self.most_lines - 1, dims.maximum(self.height, 1))
         span, stride = self.down.span, self.down.stride
         staged = (self.most_lines - 1) * stride + span + seams * max(span - stride, 0)
-        self.pixels = k.scratch(self.dtype, staged * self.wide * self.pitch + 4 * k.target.lanes)
+        spare = k.target.registers * self.pitch + 4 * k.target.lanes
+        self.pixels = k.scratch(self.dtype, staged * self.wide * self.pitch + spare)
         self._corners = k.scratch(I64, self.most_pixels)
 
     def top_of(self, line: Size) -> Size:
@@ -98,6 +100,16 @@ class Band:
                 (start + i).store(self.k.constant(0, self.dtype, lanes))
 
 
-def max_reach(axis: Axis) -> Size:
+def pieces(length: int, most: int) -> list[tuple[int, int, int]]:
+    """`length` cut into the fewest pieces of at most `most`, all but the last of one size.
+
+    For each size: how many there are, the size, and where the first of them starts.
+    """
+    size = math.ceil(length / math.ceil(length / most))
+    whole, rest = divmod(length, size)
+    return [(whole, size, 0), (1, rest, length - rest)][: 1 + (rest > 0)]
+
+
+def _reach(axis: Axis) -> Size:
     """How much of the padded input the windows cover."""
     return dims.within((axis.outputs - 1) * axis.stride + axis.span, 0)

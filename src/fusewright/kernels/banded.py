@@ -14,6 +14,7 @@ from fusewright.ir import dims
 from fusewright.ir.dims import Size
 from fusewright.ir.expr import unflatten
 from fusewright.ir.graph import Node
+from fusewright.kernels import sliding
 from fusewright.kernels.band import Band
 from fusewright.kernels.elements import element
 from fusewright.kernels.filter_gradient import FilterGradient
@@ -32,12 +33,15 @@ class _Convolution:
         self.panels, _, width = dims.static(self.weights.shape[1:])
         self.tile = Tile.of_panels(k.target, k.buffer(self.weights).dtype, width)
         self.table = k.scratch(I64, len(band.taps) * self.tile.rows)
-        self.sums = k.scratch(self.tile.dtype, band.most_pixels * width)
+        self.sums = k.scratch(self.tile.dtype, (band.most_pixels + k.target.registers) * width)
         k.flops += 2 * node.output.size * len(band.taps) * band.depth
 
     def multiply(self, panel: Size, lines: Size) -> None:
         """A panel that is too large for the cache is used one row of the window at a time."""
         k, band, tile = self.k, self.band, self.tile
+        if sliding.slides(band, tile):
+            sliding.convolve(k, band, tile, k.at(self.weights, 0, panel, 0, 0), self.sums, lines)
+            return
         small = len(band.taps) * band.depth * tile.row_bytes <= k.target.cache_bytes // 4
         chunks = 1 if small else band.down.taps
         taps, pixels = len(band.taps) // chunks, lines * band.width

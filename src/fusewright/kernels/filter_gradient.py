@@ -10,7 +10,8 @@ from fusewright.ir import dims
 from fusewright.ir.dims import Size
 from fusewright.ir.expr import unflatten
 from fusewright.ir.graph import Node
-from fusewright.kernels.band import Band
+from fusewright.kernels import sliding
+from fusewright.kernels.band import Band, pieces
 from fusewright.kernels.elements import element
 from fusewright.kernels.kernel import Kernel
 from fusewright.kernels.product import panel_spans
@@ -30,7 +31,10 @@ class FilterGradient:
         self.tile = Tile.of_panels(k.target, band.dtype, width)
         self.depthwise = is_depthwise(node.attrs["filters"], node.attrs["group"])
         self.columns = self.dy.shape[-1] // self.groups
-        self.right = k.scratch(band.dtype, band.most_pixels * width)
+        self.gap = band.across.taps - 1 if sliding.slides(band, self.tile) else 0
+        """The pixels of zeros that `right` has around each line."""
+        length = band.most_lines * (band.width + self.gap) + self.gap
+        self.right = k.scratch(band.dtype, length * width) + self.gap * width
         k.flops += 2 * self.dy.size * self.rows
 
     def _sums(self, part: Size, panel: Size) -> Pointer:
@@ -45,6 +49,9 @@ class FilterGradient:
         k, band, tile = self.k, self.band, self.tile
         group, number = unflatten(panel, (self.groups, self.panels))
         self._stage(first_line, lines, group * self.columns, number * tile.width)
+        if self.gap:
+            sliding.correlate(k, band, tile, self.right, self._sums(part, panel), lines)
+            return
         channel = number * tile.width if self.depthwise else group * band.depth
         pixels = lines * band.width
         blocks = k.settle(dims.ceildiv(pixels, BLOCK_BYTES // tile.row_bytes))
@@ -55,9 +62,13 @@ class FilterGradient:
 
     def _stage(self, first_line: Size, lines: Size, left: Size, start: Size) -> None:
         k, width, tile = self.k, self.band.width, self.tile
+        with k.loop(lines + 1) as i:
+            for z in range(-self.gap, 0):
+                row = self.right + (i * (width + self.gap) + z) * tile.width
+                row.store(k.constant(0, tile.dtype, tile.width))
         with k.loop(lines) as i, k.loop(width) as z:
             place = (*unflatten(first_line + i, self.dy.shape[:2]), z)
-            row = self.right + (i * width + z) * tile.width
+            row = self.right + (i * (width + self.gap) + z) * tile.width
             if self.columns % tile.width != 0:
                 row.store(k.constant(0, tile.dtype, tile.width))
             for span in panel_spans(k, tile, start, self.columns):
@@ -72,17 +83,12 @@ class FilterGradient:
             runs, length, step = 1, across.taps, across.dilation * band.pitch
         else:
             runs, length, step = len(band.taps) // down.taps, band.depth, 1
-        height = dims.static([dims.ceildiv(length, dims.ceildiv(length, self.tile.rows))])[0]
         with k.loop(down.taps) as i, k.loop(runs) as j:
             start = (i * down.dilation * band.wide + j * across.dilation) * band.pitch
-            for count, rows, skipped in (
-                (length // height, height, 0),
-                (int(length % height > 0), length % height, length - length % height),
-            ):
-                if count:
-                    with k.loop(count, step=height, start=skipped) as row:
-                        offsets = [start + (row + r) * step for r in range(rows)]
-                        yield (i * runs + j) * length + row, offsets
+            for count, rows, skipped in pieces(length, self.tile.rows):
+                with k.loop(count, step=rows, start=skipped) as row:
+                    offsets = [start + (row + r) * step for r in range(rows)]
+                    yield (i * runs + j) * length + row, offsets
 
     def _add_tile(self, sums: Pointer, offsets: list[Size], first: Size, count: Size) -> None:
         k, tile = self.k, self.tile
