@@ -16,7 +16,7 @@ from fusewright.backends.peer import Extents, Peer, Session
 from fusewright.backends.protocol import Executable
 from fusewright.backends.reference import ReferenceBackend
 from fusewright.errors import InputError, UnsupportedError
-from fusewright.ir.graph import Graph, Node
+from fusewright.ir.graph import Graph, Node, Value
 from fusewright.passes.pipeline import Context
 
 _NARROWED = (np.dtype(np.float64), np.dtype(np.uint32), np.dtype(np.uint64))
@@ -61,12 +61,13 @@ class OpenVinoBackend(Peer):
             )
         return f"{self.title} {runtime().__version__} {self.device} {self.config}"
 
+    def hazard(self, value: Value) -> str | None:
+        return "OpenVINO can crash on empty tensors" if value.size == 0 else None
+
     def refusal(self, node: Node) -> str | None:
         for value in (*node.inputs, *node.outputs):
             if value.dtype in _NARROWED:
                 return f"OpenVINO would narrow its {value.dtype} values"
-            if value.size == 0:
-                return "OpenVINO can crash on empty tensors"
         return super().refusal(node)
 
     def build(self, graph: Graph, *, threads: int, context: Context) -> Executable:

@@ -19,7 +19,7 @@ from fusewright.backends.protocol import Executable
 from fusewright.codegen.targets import host_description
 from fusewright.errors import FusewrightError, InputError, UnsupportedError
 from fusewright.ir.dims import Dim
-from fusewright.ir.graph import Graph, Node
+from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ops.movement import check_indices
 from fusewright.passes.partition import extract
 from fusewright.passes.pipeline import Context
@@ -67,6 +67,10 @@ class Peer(Delegate):
         """Raise whatever the engine raises if it cannot run `file`."""
         self.load(file, {}, 1, None)
 
+    def hazard(self, value: Value) -> str | None:
+        """Why the engine might bring the process down over `value`, or None."""
+        return None
+
     def open(self, file: Path, extents: Extents, threads: int, *, cached: bool = False) -> Session:
         """The engine on an ONNX file as it stands. Its errors become ours."""
         settings = repr((self.identity(), host_description(), extents, threads))
@@ -113,6 +117,8 @@ class Peer(Delegate):
 
     def refusal(self, node: Node) -> str | None:
         """Ask the engine itself, once for each kind of node."""
+        if hazard := next(filter(None, map(self.hazard, (*node.inputs, *node.outputs))), None):
+            return hazard
         kind = (self.identity(), _kind(node))
         verdict = _VERDICTS.get(kind, "")
         if verdict == "":

@@ -29,6 +29,10 @@ class Difference:
     numeric: bool = True
     """Whether both sides are tensors of one shape and dtype."""
 
+    @property
+    def relative_error(self) -> float:
+        return self.error / (self.scale or 1)
+
     def __str__(self) -> str:
         return f"Output {self.name!r} {self.problem or 'agrees'}."
 

@@ -16,6 +16,7 @@ from fusewright import formats
 from fusewright.backends.protocol import Backend
 from fusewright.engine.shapes import Shapes
 from fusewright.errors import InputError
+from fusewright.formats.sources import onnx_path
 from fusewright.ir import dims
 from fusewright.ir.builder import Builder
 from fusewright.ir.dims import Size
@@ -55,10 +56,10 @@ class Program:
             return self.model
         return onnx.load(self.onnx_file) if self.onnx_file else formats.to_onnx(self.graph)
 
-    @property
+    @cached_property
     def onnx_file(self) -> Path | None:
-        path = Path(self.model) if isinstance(self.model, str | os.PathLike) else None
-        return path if path and path.suffix == ".onnx" and os.path.isfile(path) else None
+        named = isinstance(self.model, str | os.PathLike)
+        return onnx_path(os.fspath(self.model)) if named else None
 
     def with_feeds(self, feeds: Sequence[Feed]) -> Program:
         """The same model, which is not read again."""

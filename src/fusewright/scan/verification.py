@@ -24,6 +24,7 @@ from fusewright.passes.pipeline import Pass
 from fusewright.scan.blame import Culprit, Kernels, find_culprit
 from fusewright.scan.compare import Difference
 from fusewright.scan.evidence import default_folder, reduced, write_case
+from fusewright.scan.peers import require_safe
 from fusewright.scan.program import Config, Feed, Program, pass_name
 from fusewright.scan.report import Report
 from fusewright.scan.trial import Judge, Trial, attempt, reference_outputs
@@ -139,6 +140,8 @@ class Verification:
         if self.other is None:
             return self._judges(self.saved) if self.saved else self.by_reference
         self.say(f"Running {self.title}")
+        if isinstance(engine := find_backend(self.other.backend), Peer):
+            require_safe(engine, self.program)
         return self._judges(list(map(Trial(self.program, self.other).open(), self.program.feeds)))
 
     def report(self) -> Report:
