@@ -83,6 +83,7 @@ def test_sources_of_an_input(source, tmp_path):
     [
         (["-i", "z=[1]"], "no input 'z'"),
         (["-i", "x=[1,"], "neither a file nor"),
+        (["-i", 'x=[[1, "N/A"]]'], "holds text"),
         (["-i", "x=[1, 2]"], "expected rank 2"),
         (["-i", "x=absent.npy"], "absent.npy"),
         (["-o", "nowhere/y.npy"], "Cannot write"),
@@ -187,3 +188,22 @@ def test_as_a_process_it_prints_json_and_nothing_else():
     command = [sys.executable, "-m", "fusewright", "run", "m.onnx", "--json"]
     done = subprocess.run(command, capture_output=True, check=True)
     assert json.loads(done.stdout)["random_inputs"] == ["x"] and not done.stderr
+
+
+@needs("onnxruntime")
+def test_peers_get_an_export_of_an_engine_file():
+    fw.compile("m.onnx").save("m.fwe")
+    assert report("bench", "m.fwe", "--vs", "onnxruntime", *QUICK)["peers"]["onnxruntime"]["ok"]
+
+
+@needs("openvino")
+@pytest.mark.parametrize("shape", [[], ["--shape", "0x2"]])
+def test_openvino_is_given_no_empty_tensor(shape):
+    if not shape:
+        model = parse("""g (float[2, 2] x) => (float[2, 2] y) <int64[1] zero = {0}> {
+            none = Slice(x, zero, zero)   turned = Transpose(none)   y = MatMul(turned, none) }""")
+        onnx.save(model, "m.onnx")
+    found = report("bench", "m.onnx", "--vs", "openvino", *shape, *QUICK)
+    assert found["ok"] and "empty tensors" in found["peers"]["openvino"]["failure"]
+    refused = call("verify", "m.onnx", "--against", "openvino", *shape, status=2)
+    assert "empty tensors" in refused.stderr

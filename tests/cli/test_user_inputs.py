@@ -1,6 +1,7 @@
 """The files that people give to commands."""
 
 import json
+import shlex
 import zipfile
 from pathlib import Path
 
@@ -8,13 +9,12 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image
-from typer.testing import CliRunner
 
 import fusewright as fw
-from fusewright.cli import app
-from fusewright.cli.datasets import list_files
+from fusewright.cli.datasets import list_files, read_samples
 from fusewright.cli.inputs import read_inputs
 from fusewright.extend import Builder
+from tests.cli.test_commands import call, report
 from tests.formats.models import parse
 
 MODEL = "мои модели/模型 1.ONNX"
@@ -30,14 +30,9 @@ def folder(tmp_path, monkeypatch):
     Path(MODEL).with_name("._model.onnx").write_bytes(b"\0\5\26\7")
 
 
-def call(*arguments):
-    return CliRunner().invoke(app, list(arguments))
-
-
 def output(*arguments):
-    result = call("run", str(Path(MODEL).parent), "-b", "reference", "--json", *arguments)
-    assert result.exit_code == 0, result.output
-    return np.array(json.loads(result.stdout)["outputs"]["y"]["values"])
+    found = report("run", Path(MODEL).parent, "-b", "reference", *arguments)
+    return np.array(found["outputs"]["y"]["values"])
 
 
 def packed_by_hand(name):
@@ -66,10 +61,66 @@ def test_every_kind_of_file_gives_the_same_input(name):
         np.testing.assert_allclose(output("-i", option), -X, rtol=1e-6)
 
 
-@pytest.mark.parametrize("shape", ["1x3x2x5", "x=1,3,2,5", "x=[1, 3, 2, 5]"])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        "-s 1x3x2x5",
+        "-s x=1,3,2,5",
+        "-s 'x=[1, 3, 2, 5]'",
+        "-s [1, 3, 2, 5]",
+        "--resize [2, 5]",
+        "--resize 2X5 --mean [0, 0, 0]",
+    ],
+)
 def test_an_image_takes_the_shape_that_is_asked_for(shape):
     Image.new("L", (9, 9), 51).save("grey.bmp")
-    np.testing.assert_allclose(output("-i", "grey.bmp", "-s", shape), np.full((1, 3, 2, 5), -0.2))
+    np.testing.assert_allclose(
+        output("-i", "grey.bmp", *shlex.split(shape)), np.full((1, 3, 2, 5), -0.2)
+    )
+
+
+def test_a_folder_of_photographs_as_they_come():
+    folder, upright = Path("мои фото"), Image.Exif()
+    upright[0x0112] = 6
+    folder.mkdir()
+    Image.new("L", (6, 4), 51).save(folder / "grey.JPEG")
+    Image.new("RGBA", (6, 4), (255, 0, 51, 9)).save(folder / "clear.PNG")
+    Image.new("CMYK", (6, 4), (0, 255, 204, 0)).save(folder / "print.JPG")
+    Image.fromarray(PIXELS).save(folder / "turned.png", exif=upright)
+    for stray in ("Thumbs.db", ".DS_Store", "._grey.JPEG", "labels.csv"):
+        (folder / stray).write_text("stray")
+    call("run", MODEL, "-b", "reference", "-i", folder, "-o", "結果")
+    found = {path.stem: -np.load(path)["y"] for path in Path("結果").iterdir()}
+    np.testing.assert_allclose(found.pop("turned"), np.rot90(X, -1, (2, 3)), rtol=1e-6)
+    colours = {name: y[0, :, 0, 0].astype(float).round(2).tolist() for name, y in found.items()}
+    assert colours == {"grey": [0.2] * 3, "clear": [1, 0, 0.2], "print": [1, 0, 0.2]}
+
+
+@pytest.mark.parametrize(
+    "command", ["inspect", "run", "bench", "optimize", "compile", "quantize", "verify"]
+)
+def test_every_command_names_what_it_got_in_place_of_a_model(command):
+    for content, complaint in {
+        "version https://git-lfs.github.com/spec/v1\n": "Git LFS pointer",
+        "\n<!DOCTYPE html><html>": "HTML page",
+    }.items():
+        Path("m.onnx").write_text(content)
+        assert complaint in call(command, "m.onnx", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [("-s 1x4x6x3", "looks like NHWC"), ("-i .", "is a folder"), ("-i fotos", "no file or folder")],
+)
+def test_slips_in_options_are_named(arguments, complaint):
+    assert complaint in call("bench", MODEL, *arguments.split(), status=2).stderr
+
+
+def test_rows_of_data_come_in_batches_that_the_model_takes():
+    shapes = {"x": fw.Range(min=(2, 3, 1, 1), max=(4, 3, 9, 9))}
+    graph = fw.compile(MODEL, backend="reference", shapes=shapes).graph
+    np.save("rows.npy", X.repeat(5, 0))
+    assert [len(sample["x"]) for sample in read_samples(graph, [Path("rows.npy")], None)] == [2, 2]
 
 
 def test_arrays_without_names_fill_the_inputs_in_order():
@@ -96,9 +147,7 @@ def test_every_command_names_what_is_wrong(command, content, complaint):
         Path("x.npy").write_bytes(content)
     else:
         np.save("x.npy", content)
-    result = call(command[0], MODEL, command[1], "x.npy")
-    assert result.exit_code == 2
-    assert complaint in " ".join(result.stderr.split())
+    assert complaint in call(command[0], MODEL, command[1], "x.npy", status=2).stderr
 
 
 @pytest.mark.parametrize(

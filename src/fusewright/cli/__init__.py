@@ -17,6 +17,7 @@ from fusewright.cli.bench import bench
 from fusewright.cli.compile import compile, with_saved_options
 from fusewright.cli.inspect import inspect
 from fusewright.cli.optimize import optimize
+from fusewright.cli.options import with_lists_joined
 from fusewright.cli.quantize import quantize
 from fusewright.cli.run import run
 from fusewright.cli.scan import scan
@@ -82,9 +83,11 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
 
 
 class _Command(TyperCommand):
-    """An engine file brings the options that it was compiled with."""
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, with_lists_joined(args))
 
     def invoke(self, ctx: Any) -> None:
+        """An engine file brings the options that it was compiled with."""
         typed = {name for name in ctx.params if ctx.get_parameter_source(name).name != "DEFAULT"}
 
         def with_options() -> None:

@@ -2,39 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Annotated, Any, TypeAlias
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
 from fusewright.backends.cpu import CpuBackend
-from fusewright.backends.peer import Peer, Session, exported
 from fusewright.cli import options, terminal
-from fusewright.cli.bench_results import OURS, show_results
+from fusewright.cli.bench_results import show_results
+from fusewright.cli.contest import OURS, PEERS, hold_contest
 from fusewright.cli.inputs import describe_made_up, gather_inputs
 from fusewright.cli.profile import show_profile, take_profile
 from fusewright.cli.report import HtmlFile, require_page_path
 from fusewright.cli.report.bench import bench_page
-from fusewright.cli.timing import (
-    Times,
-    find_peer,
-    left_dynamic,
-    open_peer,
-    peak_memory,
-    race,
-    timed,
-)
+from fusewright.cli.timing import Times, find_peer, left_dynamic, peak_memory, timed
 from fusewright.engine.compiler import compile, thread_count
-from fusewright.errors import FusewrightError, InputError
-from fusewright.formats.sources import load, onnx_path
-from fusewright.ir.graph import Graph
-from fusewright.scan.compare import compare_all
-from fusewright.scan.rounding import Rounding
+from fusewright.errors import InputError
+from fusewright.scan.program import Config, Program
+from fusewright.scan.trial import Judge
 from fusewright.scan.verification import usual_rtol
-
-Figures: TypeAlias = dict[str, Any]
 
 
 def bench(
@@ -43,7 +29,7 @@ def bench(
     shape: options.Shape = None,
     vs: Annotated[
         list[str] | None,
-        Option("--vs", metavar="A,B", help="Also time these engines: onnxruntime, openvino."),
+        Option("--vs", metavar="A,B", help=f"Also time these engines: {', '.join(PEERS)}."),
     ] = None,
     profile: Annotated[
         bool, Option("--profile", help="Show the time and the GFLOP/s of each kernel.")
@@ -85,12 +71,13 @@ def bench(
     runner = options.parse_backend(backend, keep_out, min_subgraph_size)
     count = thread_count(threads)
     rtol = usual_rtol(precision) if rtol is None else rtol
-    require_page_path(html, model)
+    require_page_path(html, model, *(input or ()))
     if profile and not isinstance(runner, CpuBackend):
         raise InputError("This back end has no kernels to profile. Use --backend cpu.")
     with terminal.progress(f"Loading {model}") as step:
         peers = {name: find_peer(name) for name in options.names(vs)}
-        graph, load_seconds = timed(lambda: load(model))
+        program = Program(model, [])
+        graph, load_seconds = timed(lambda: program.graph)
         shapes = options.parse_shapes(graph, shape)
         inputs, made_up = gather_inputs(graph, input, shapes, seed)
         step("Compiling")
@@ -105,7 +92,7 @@ def bench(
                 skip=options.names(skip),
             )
         )
-        outputs, first_seconds = timed(lambda: engine.run(inputs))
+        _, first_seconds = timed(lambda: engine.run(inputs))
         memory = peak_memory()  # Before the reference and the peers add theirs.
         kernels = None
         if profile or html:
@@ -114,24 +101,16 @@ def bench(
 
         step("Checking against the reference")
         reference = compile(graph, shapes=shapes, backend="reference")
-        expected = reference.run(inputs)
-        check = partial(_check, reference.graph, inputs, expected, atol, rtol)
-        results = {OURS: check(outputs) | {"compile_seconds": compile_seconds}}
-        calls: dict[str, Callable[[], object]] = {OURS: partial(engine.run, inputs)}
-        for name, peer in peers.items():
-            step(f"Starting {name}")
-            try:
-                session, start_seconds = _start(peer, model, graph, inputs, count)
-                answer = dict(zip(graph.outputs, session(inputs), strict=False))
-            except FusewrightError as error:
-                results[name] = {"failure": str(error)}
-            else:
-                results[name] = check(answer) | {"compile_seconds": start_seconds}
-                calls[name] = partial(session, inputs)
-        for name, times in race(calls, seconds, step).items():
-            results[name] |= _figures(times)
+        judge = Judge(reference.graph, inputs, reference.run(inputs), Config(atol=atol, rtol=rtol))
+        program = program.with_feeds([inputs])
+        contest = hold_contest({OURS: engine}, peers, program, count, seconds, step)
+        compiling = {OURS: compile_seconds, **contest.start_seconds}
+        results = {
+            name: _check(judge, contest.outputs[name]) | _figures(times, compiling[name])
+            for name, times in contest.times.items()
+        }
 
-    report: Figures = {
+    report: dict[str, Any] = {
         "model": model,
         "backend": runner.name,
         "target": runner.target.name if isinstance(runner, CpuBackend) else None,
@@ -143,12 +122,12 @@ def bench(
         "first_run_seconds": first_seconds,
         "peak_memory_bytes": memory,
         **results.pop(OURS),
-        "peers": results,
+        "peers": results | {name: {"failure": why} for name, why in contest.failures.items()},
     }
-    for result in filter(lambda result: "p50_ms" in result, results.values()):
+    for result in results.values():
         result["speedup"] = result["p50_ms"] / report["p50_ms"]
     if html:
-        bench_page(report, graph, engine.graph, kernels).write(html)
+        bench_page(report, contest.times, graph, engine.graph, kernels).write(html)
     if json:
         if profile and kernels:
             report |= {
@@ -166,39 +145,22 @@ def bench(
         raise Exit(1)
 
 
-def _check(
-    graph: Graph,
-    inputs: Mapping[str, Any],
-    expected: Mapping[str, Any],
-    atol: float,
-    rtol: float,
-    outputs: Mapping[str, Any],
-) -> Figures:
+def _check(judge: Judge, outputs: Mapping[str, Any]) -> dict[str, Any]:
     """A difference past the tolerance still passes if the model's own rounding accounts for it."""
-    differences = compare_all(outputs, expected, atol, rtol)
+    differences, (verdict, _) = judge.differences(outputs), judge(outputs)
     problems = [str(difference) for difference in differences if difference.problem]
-    arrays = [inputs[value.name] for value in graph.inputs]
-    rounding = bool(problems) and Rounding(graph, arrays).explains(differences, outputs)
     return {
-        "ok": rounding or not problems,
-        "relative_error": max((d.error / (d.scale or 1) for d in differences), default=0.0),
-        "ill_conditioned": rounding,
-        "problems": [] if rounding else problems,
+        "ok": verdict != "mismatch",
+        "relative_error": max((d.relative_error for d in differences), default=0.0),
+        "ill_conditioned": verdict == "rounding",
+        "problems": problems if verdict == "mismatch" else [],
     }
 
 
-def _start(
-    peer: Peer, model: str, graph: Graph, inputs: Mapping[str, Any], threads: int
-) -> tuple[Session, float]:
-    """A peer gets the user's own file if that is ONNX, and else our export of it."""
-    original = onnx_path(model)
-    with contextlib.nullcontext(original) if original else exported(graph) as file:
-        return timed(lambda: open_peer(peer, file, inputs, threads))
-
-
-def _figures(times: Times) -> Figures:
+def _figures(times: Times, compile_seconds: float) -> dict[str, Any]:
     runs = len(times.samples)
     return {
+        "compile_seconds": compile_seconds,
         "runs": runs,
         "p50_ms": times.p50 * 1e3,
         "p99_ms": times.p99 * 1e3,

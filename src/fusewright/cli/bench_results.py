@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 from fusewright.cli import terminal
+from fusewright.cli.contest import OURS
 from fusewright.cli.terminal import counted, show_bytes, show_seconds
 
-OURS = "fusewright"
-COLUMNS = ("p50", "p99", "CPU/run", "runs", "compile", "error")
+COLUMNS = ("CPU/run", "runs", "compile", "error")
 
 Figures: TypeAlias = Mapping[str, Any]
 """What `--json` prints, or a peer's part of it."""
@@ -29,7 +29,6 @@ def engines(report: Figures) -> dict[str, Figures]:
 def cells(result: Figures) -> list[str]:
     """The `COLUMNS` of one engine."""
     return [
-        *(show_seconds(result[key] / 1e3) for key in ("p50_ms", "p99_ms")),
         show_seconds(result["cpu_seconds_per_run"]),
         f"{result['runs']:,}",
         show_seconds(result["compile_seconds"]),
@@ -62,8 +61,12 @@ def show_results(report: Figures, note: str) -> None:
         terminal.say(note)
     terminal.say()
     timed = engines(report)
-    rows = [[name, *cells(result)] for name, result in timed.items()]
-    terminal.table(["engine", *COLUMNS], rows, numeric=COLUMNS)
+    rows = [
+        [name, *(show_seconds(result[key] / 1e3) for key in ("p50_ms", "p99_ms")), *cells(result)]
+        for name, result in timed.items()
+    ]
+    figures = ["p50", "p99", *COLUMNS]
+    terminal.table(["engine", *figures], rows, numeric=figures)
     terminal.say()
     for name, result in timed.items():
         if name != OURS:

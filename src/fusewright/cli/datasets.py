@@ -8,12 +8,14 @@ from pathlib import Path
 from fusewright.engine.admission import converted
 from fusewright.errors import InputError
 from fusewright.formats import images
-from fusewright.formats.images import is_image as is_image
+from fusewright.formats.folders import files_under
 from fusewright.formats.tensors import Tensors, read_tensors
+from fusewright.ir import dims
 from fusewright.ir.graph import Graph, Value
 from fusewright.ir.op import Array
 
 TENSOR_SUFFIXES = (".npy", ".npz", ".pb")
+NO_DATA = "holds no images and no .npy, .npz, .pb or .json files"
 ENOUGH_SAMPLES = 256
 BATCH_BYTES = 1 << 20
 """Rows beyond `ENOUGH_SAMPLES` of one file are taken in batches of up to this size."""
@@ -27,21 +29,18 @@ def list_files(paths: Iterable[Path]) -> list[Path]:
             raise InputError(f"There is no file or folder {str(path)!r}.")
         if not path.is_dir():
             files.append(path)
-        elif found := _data_in(path):
+        elif found := data_in(path):
             files += found
         else:
-            raise InputError(
-                f"The calibration data is empty: {str(path)!r} holds no images and no .npy, "
-                ".npz, .pb or .json files."
-            )
+            raise InputError(f"The calibration data is empty: {str(path)!r} {NO_DATA}.")
     return files
 
 
-def _data_in(folder: Path) -> list[Path]:
+def data_in(folder: Path) -> list[Path]:
     """The files of the kind that most are of. JSON may be labels, so it counts only by itself."""
     kinds = (images.SUFFIXES, TENSOR_SUFFIXES)
-    commonest = max((images.find_files(folder, kind) for kind in kinds), key=len)
-    return commonest or images.find_files(folder, [".json"])
+    commonest = max((files_under(folder, kind) for kind in kinds), key=len)
+    return commonest or files_under(folder, [".json"])
 
 
 def required_inputs(graph: Graph) -> list[Value]:
@@ -56,7 +55,7 @@ def read_samples(
     for path in files:
         tensors = (
             {"": read_image(path)}
-            if read_image and is_image(path)
+            if read_image and images.is_image(path)
             else read_tensors(path, mapped=True)
         )
         if len(tensors) == len(required) == 1:
@@ -91,7 +90,6 @@ def _samples(tensors: Tensors, values: Mapping[str, Value]) -> Iterator[Tensors]
 
 
 def _batch_size(count: int, tensors: Tensors, values: Sequence[Value]) -> int:
-    if fixed := [value.shape[0] for value in values if isinstance(value.shape[0], int)]:
-        return max(fixed[0], 1)
+    lows, highs = zip(*(dims.bounds(value.shape[0]) for value in values), strict=True)
     row_bytes = sum(array[:1].nbytes for array in tensors.values())
-    return max(1, min(count // ENOUGH_SAMPLES, BATCH_BYTES // max(row_bytes, 1)))
+    return max(1, *lows, min(count // ENOUGH_SAMPLES, BATCH_BYTES // max(row_bytes, 1), *highs))

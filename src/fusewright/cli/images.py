@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -10,9 +10,12 @@ from typing import Annotated
 from typer import Option
 
 from fusewright.cli import datasets, options
+from fusewright.engine.shapes import parse_shape
 from fusewright.errors import InputError
-from fusewright.formats.images import ImageReader
+from fusewright.formats.images import ImageReader, is_image
 from fusewright.ir.graph import Graph
+
+LONGEST_SIDE = 99_999
 
 Resize = Annotated[
     str | None, Option(metavar="HxW", help="The size of images, where the model does not fix it.")
@@ -26,22 +29,28 @@ Std = Annotated[str | None, Option(metavar="R,G,B", help="What the pixels are th
 def image_reader(
     graph: Graph, files: Sequence[Path], resize: str | None, mean: str | None, std: str | None
 ) -> ImageReader | None:
-    if not any(map(datasets.is_image, files)):
+    if not any(map(is_image, files)):
         if resize or mean or std:
             raise InputError("--resize, --mean and --std are for images, and the data has none.")
         return None
     inputs = datasets.required_inputs(graph)
     if len(inputs) != 1:
         raise InputError(f"Images can fill one input, but the model has {inputs}. Give .npz files.")
-    sides = re.fullmatch(r"([0-9]{1,5})(?:[x,]([0-9]{1,5}))?", resize or "")
-    if resize and not sides:
-        raise InputError(f"--resize {resize!r}: write a height and a width, like 224x224.")
-    size = (int(sides[1]), int(sides[2] or sides[1])) if sides else None
+    size = _size(resize) if resize else None
     return ImageReader(inputs[0], size, _numbers("--mean", mean, 0), _numbers("--std", std, 1))
 
 
+def _size(text: str) -> tuple[int, int]:
+    with contextlib.suppress(ValueError):
+        if len(sides := parse_shape(text)) in (1, 2) and max(sides) <= LONGEST_SIDE:
+            return sides[0], sides[-1]
+    raise InputError(f"--resize {text!r}: write a height and a width, like 224x224.")
+
+
 def _numbers(option: str, text: str | None, default: float) -> list[float]:
+    if text is None:
+        return [default]
     try:
-        return [default] if text is None else [float(word) for word in options.names([text])]
+        return [float(word) for word in options.names([text.strip("[]() ")])]
     except ValueError:
         raise InputError(f"{option} {text!r}: write numbers, like 0.5 or 0.5,0.4,0.3.") from None

@@ -20,10 +20,14 @@ from fusewright.ir.text import show_shape
 
 
 def gather_inputs(
-    graph: Graph, texts: Iterable[str] | None, shapes: Shapes, seed: int = 0
+    graph: Graph,
+    texts: Iterable[str] | None,
+    shapes: Shapes,
+    seed: int = 0,
+    reader: ImageReader | None = None,
 ) -> tuple[Tensors, list[str]]:
     """Data for every input of `graph`, and the names of those for which it was made up."""
-    given = read_inputs(graph, texts, shapes)
+    given = read_inputs(graph, texts, shapes, reader)
     missing = [value.name for value in graph.inputs if value.name not in given]
     known = {**shapes, **{name: array.shape for name, array in given.items()}}
     made = sample_inputs(graph, known, seed) if missing else {}
@@ -38,7 +42,12 @@ def describe_made_up(inputs: Mapping[str, Array], made_up: Iterable[str]) -> str
     return f"Random data for {listed}.\nChoose your own with --shape or --input."
 
 
-def read_inputs(graph: Graph, texts: Iterable[str] | None, shapes: Shapes | None = None) -> Tensors:
+def read_inputs(
+    graph: Graph,
+    texts: Iterable[str] | None,
+    shapes: Shapes | None = None,
+    reader: ImageReader | None = None,
+) -> Tensors:
     """The data that the `--input` options name. Unnamed tensors fill the other inputs in order."""
     values = {value.name: value for value in graph.inputs}
     named: dict[str, Array | Path] = {}
@@ -61,11 +70,16 @@ def read_inputs(graph: Graph, texts: Iterable[str] | None, shapes: Shapes | None
         raise InputError(f"--input gives too many tensors. The inputs are {list(values)}.")
     named |= zip(free, unnamed, strict=False)
     return {
-        name: _image(values[name], data, (shapes or {}).get(name))
+        name: (reader or _plain_reader(values[name], (shapes or {}).get(name)))(data)
         if isinstance(data, Path)
-        else converted(values[name], data)
+        else _typed(values[name], data)
         for name, data in named.items()
     }
+
+
+def input_paths(graph: Graph, texts: Iterable[str]) -> list[Path]:
+    """The `--input` options without their names."""
+    return [Path(_split(text, [value.name for value in graph.inputs])[1]) for text in texts]
 
 
 def _split(text: str, inputs: Iterable[str]) -> tuple[str, str]:
@@ -80,8 +94,12 @@ def _read(source: str) -> Mapping[str, Array | Path]:
     """An image stays a path until it is known which input it is for."""
     if is_image(Path(source)):
         return {"": Path(source)}
-    if os.path.exists(source) or not source.startswith((*'[{"-0123456789', "true", "false")):
+    if os.path.isdir(source):
+        raise InputError(f"{source!r} is a folder. Only `run` takes one: name a file in it.")
+    if os.path.exists(source):
         return read_tensors(Path(source))
+    if not source.startswith((*'[{"-0123456789', "true", "false")):
+        raise InputError(f"There is no file or folder {source!r}. Check the path.")
     try:
         return parse_json(source)
     except (ValueError, RecursionError) as error:
@@ -95,7 +113,16 @@ def _is_positional(source: str, names: Iterable[str]) -> bool:
     return source.lower().endswith(".pb") or all(re.fullmatch(r"(arr_\d+)?", n) for n in names)
 
 
-def _image(value: Value, path: Path, shape: Sequence[int] | Range | None) -> Array:
+def _typed(value: Value, array: Array) -> Array:
+    if array.dtype.kind in "SU" and value.dtype != object:
+        raise InputError(
+            f"Input {value.name!r} takes {value.dtype} numbers, but the data holds text. In JSON, "
+            "write every number without quotes."
+        )
+    return converted(value, array)
+
+
+def _plain_reader(value: Value, shape: Sequence[int] | Range | None) -> ImageReader:
     if shape is not None and not isinstance(shape, Range):
         value = replace(value, shape=tuple(shape), ranked=True)
-    return ImageReader(value)(path)
+    return ImageReader(value)

@@ -15,7 +15,7 @@ from fusewright.cli import options, terminal
 from fusewright.cli.counts import all_nodes, bodies, op_counts, show_counts
 from fusewright.cli.terminal import counted
 from fusewright.engine.compiler import prepare_graph
-from fusewright.engine.engine import TensorInfo
+from fusewright.engine.engine import TensorInfo, weight_bytes
 from fusewright.formats import load
 from fusewright.ir.graph import Graph, Node, Value, map_attrs
 from fusewright.ir.text import show_shape
@@ -65,7 +65,7 @@ def inspect(
         "backend": runner.name,
         "inputs": _tensors({value.name: value for value in graph.inputs}),
         "outputs": _tensors(graph.outputs),
-        "weight_bytes": _weight_bytes(loaded),
+        "weight_bytes": weight_bytes(loaded),
         "ops_before": op_counts(loaded),
         "ops_after": op_counts(graph),
         "not_native": list(_not_native(graph)) if isinstance(runner, CpuBackend) else None,
@@ -100,11 +100,6 @@ def _with_bodies_compiled(graph: Graph, context: Context) -> Graph:
 
 def _tensors(values: Mapping[str, Value]) -> list[dict[str, Any]]:
     return [asdict(TensorInfo.of(name, value)) for name, value in values.items()]
-
-
-def _weight_bytes(graph: Graph) -> int:
-    read = {value for node in all_nodes(graph) for value in node.inputs}
-    return sum(value.data.nbytes for value in read if value.data is not None)
 
 
 def _not_native(graph: Graph, within: str = "") -> Iterator[dict[str, str]]:

@@ -12,6 +12,7 @@ from fusewright.cli import options, terminal
 from fusewright.cli.counts import op_counts, show_counts
 from fusewright.engine import compiler
 from fusewright.engine.shapes import constrain
+from fusewright.formats.atomic import require_writable
 
 
 def optimize(
@@ -32,6 +33,8 @@ def optimize(
       fusewright optimize model.onnx -o simpler.onnx
       fusewright optimize paddle_folder --shape x=1x3x640x640 -o model.onnx
     """
+    if output:
+        require_writable(output)
     with terminal.progress(f"Loading {model}") as step:
         loaded = formats.load(model)
         shapes = options.parse_shapes(loaded, shape)

@@ -74,6 +74,21 @@ Skip = Annotated[list[str] | None, Option("--skip", metavar="A,B", help="Leave t
 Json = Annotated[bool, Option("--json", help="Print JSON and nothing else.")]
 
 
+def with_lists_joined(words: Iterable[str]) -> list[str]:
+    """A shell cuts [1, 3, 224, 224] at its spaces, unless it is quoted."""
+    joined: list[str] = []
+    for word in words:
+        if (
+            joined
+            and joined[-1].endswith(",")
+            and re.fullmatch(r"[][\d.,:e-]*\d[][\d.,:e-]*", word)
+        ):
+            joined[-1] += word
+        else:
+            joined.append(word)
+    return joined
+
+
 def names(texts: Iterable[str] | None) -> list[str]:
     """The words of an option that may be repeated or hold commas."""
     return [word for text in texts or () for word in re.split(r"[,\s]+", text) if word]

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 from typer import Option
 
-from fusewright.cli import options, terminal
-from fusewright.cli.inputs import describe_made_up, gather_inputs
+from fusewright.cli import images, options, terminal
+from fusewright.cli.folders import find_folder
+from fusewright.cli.inputs import describe_made_up, gather_inputs, input_paths
 from fusewright.cli.timing import timed
+from fusewright.compat.ray import cluster
 from fusewright.engine.compiler import compile
+from fusewright.engine.shapes import constrain
+from fusewright.errors import InputError
 from fusewright.formats import load
-from fusewright.formats.tensors import write_tensors
+from fusewright.formats.atomic import require_writable
+from fusewright.formats.tensors import Tensors, write_tensors
 from fusewright.ir.text import show_shape
 
 VALUES_IN_JSON = 4096
@@ -26,8 +32,24 @@ def run(
     shape: options.Shape = None,
     output: Annotated[
         Path | None,
-        Option("--output", "-o", metavar="FILE", help="Write the outputs: .npz, .npy or .json."),
+        Option(
+            "--output",
+            "-o",
+            metavar="PATH",
+            help="Write the outputs: .npz, .npy or .json. If --input is a folder, so is this.",
+        ),
     ] = None,
+    ray: Annotated[
+        bool,
+        Option(
+            "--ray",
+            help="Spread a folder of inputs over Ray's workers: those of the cluster in "
+            "RAY_ADDRESS, or else on this machine. Each takes --threads CPUs, by default 1.",
+        ),
+    ] = False,
+    resize: images.Resize = None,
+    mean: images.Mean = None,
+    std: images.Std = None,
     backend: options.BackendName = "cpu",
     keep_out: options.KeepOut = None,
     min_subgraph_size: options.MinSubgraphSize = None,
@@ -38,17 +60,29 @@ def run(
     seed: options.Seed = 0,
     json: options.Json = False,
 ) -> None:
-    """Compile a model and run it once.
+    """Compile a model and run it once, or once for each file in a folder.
 
     \b
-    Example:
+    Examples:
       fusewright run model.onnx --input x=image.npy -o outputs.npz
+      fusewright run model.onnx --input photos -o results --mean 0.5 --std 0.5 --ray
     """
     runner = options.parse_backend(backend, keep_out, min_subgraph_size)
+    folder = find_folder(input or [], output)
+    if ray and not folder:
+        raise InputError("--ray spreads the files of a folder over workers. Give --input FOLDER.")
+    if ray:
+        cluster.runtime()
+    if output and not folder:
+        require_writable(output)
     with terminal.progress(f"Loading {model}") as step:
         graph = load(model)
-        shapes = options.parse_shapes(graph, shape)
-        inputs, made_up = gather_inputs(graph, input, shapes, seed)
+        shapes, reader = options.parse_shapes(graph, shape), None
+        if folder or resize or mean or std:
+            fixed = constrain(graph, shapes)[0] if shapes else graph
+            files = folder.files if folder else input_paths(graph, input or ())
+            reader = images.image_reader(fixed, files, resize, mean, std)
+        inputs, made_up = ({}, []) if folder else gather_inputs(graph, input, shapes, seed, reader)
         step("Compiling")
         engine = compile(
             graph,
@@ -59,10 +93,28 @@ def run(
             passes=options.pass_names(passes),
             skip=options.names(skip),
         )
-        step("Running")
-        outputs, seconds = timed(lambda: engine.run(inputs))
-        if output:
-            write_tensors(output, outputs)
+        if folder:
+            ray_threads = (threads or 1) if ray else None
+            failures, seconds = timed(lambda: folder.run(engine, reader, ray_threads, step))
+        else:
+            step("Running")
+            outputs, seconds = timed(lambda: engine.run(inputs))
+            if output:
+                write_tensors(output, outputs)
+    if folder:
+        folder.conclude(failures, seconds, json)
+    else:
+        _show(inputs, made_up, outputs, seconds, output, json)
+
+
+def _show(
+    inputs: Tensors,
+    made_up: list[str],
+    outputs: Mapping[str, Any],
+    seconds: float,
+    output: Path | None,
+    json: bool,
+) -> None:
     summaries = {name: _summary(result) for name, result in outputs.items()}
     if json:
         terminal.print_json(

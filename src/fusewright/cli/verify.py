@@ -10,11 +10,8 @@ from typer import Exit, Option
 
 from fusewright.cli import options, terminal
 from fusewright.cli.inputs import describe_made_up, gather_inputs
-from fusewright.cli.profile import take_profile
 from fusewright.cli.report import HtmlFile, require_page_path
-from fusewright.cli.report.page import input_facts
 from fusewright.cli.report.verify import verify_page
-from fusewright.engine.compiler import thread_count
 from fusewright.scan.program import Config, Program
 from fusewright.scan.verification import Verification, usual_rtol
 
@@ -57,7 +54,7 @@ def verify(
     Example:
       fusewright verify model.onnx --input x=image.npy --against onnxruntime
     """
-    require_page_path(html, model, against)
+    require_page_path(html, model, against, *(input or ()), *(then or ()))
     with terminal.progress(f"Loading {model}") as step:
         program = Program(model, [])
         shapes = options.parse_shapes(program.graph, shape)
@@ -77,15 +74,7 @@ def verify(
         verification = Verification(program, config, against, output, step)
         report = verification.report()
         if html:
-            step("Profiling")
-            trial, count = verification.trial, thread_count(threads)
-            engine = None if trial.error else trial.engine
-            facts = [
-                f"Back end {backend}, {precision}, {terminal.counted(count, 'thread')}",
-                *input_facts({name: array.shape for name, array in inputs.items()}, made_up),
-            ]
-            profile = take_profile(engine, inputs, count) if engine else None
-            verify_page(report, model, facts, program.graph, trial.graph, profile).write(html)
+            verify_page(report, verification.trial, against, made_up, step).write(html)
     if json:
         terminal.print_json({"ok": report.ok, **asdict(report), "random_inputs": made_up})
     else:

@@ -70,14 +70,27 @@ def measure_errors(
                 sums[key] += _energies(arrays[right], arrays[tried])
 
     def error(kind: str, name: str) -> float:
-        noise, signal = sums.get((kind, name), np.full(2, np.nan))
-        with np.errstate(all="ignore"):
-            return float(np.sqrt(noise / signal)) if noise else 0.0
+        return _ratio(*sums.get((kind, name), (np.nan, np.nan)))
 
     return (
         [LayerError(name, error("own", y), error("accumulated", y)) for y, name in layers.items()],
         {name: error(kind, name) for kind, name in pairs if kind == "output"},
     )
+
+
+def worst_error(exact: Mapping[str, Array], tried: Mapping[str, Array]) -> float:
+    """The largest error among the float outputs of one run."""
+    errors = (
+        _ratio(*_energies(right, tried[name]))
+        for name, right in exact.items()
+        if isinstance(right, np.ndarray) and is_float(right.dtype)
+    )
+    return max(errors, default=np.nan)
+
+
+def _ratio(noise: float, signal: float) -> float:
+    with np.errstate(all="ignore"):
+        return float(np.sqrt(np.divide(noise, signal))) if noise else 0.0
 
 
 def _add_copy(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -21,5 +22,7 @@ def require_page_path(path: Path | None, *in_use: Path | str | None) -> None:
     if path is None:
         return
     require_writable(path)
-    if any(other and Path(other).resolve() == path.resolve() for other in in_use):
+    if path.exists() and not path.is_file():
+        raise InputError(f"Cannot write {str(path)!r}: it is no regular file.")
+    if any(other and os.path.realpath(other) == os.path.realpath(path) for other in in_use):
         raise InputError(f"--html would overwrite {str(path)!r}. Name a file like report.html.")

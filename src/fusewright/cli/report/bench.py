@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from fusewright.cli.bench_results import (
     COLUMNS,
-    OURS,
     Figures,
     cells,
     engines,
@@ -13,15 +14,22 @@ from fusewright.cli.bench_results import (
     verdict,
 )
 from fusewright.cli.profile import Profile
+from fusewright.cli.report.engines import engines_section
 from fusewright.cli.report.graph import graph_section
 from fusewright.cli.report.kernels import kernels_section
-from fusewright.cli.report.markup import Content, bar, note, table, tag
-from fusewright.cli.report.page import Mood, Page, Section, input_facts
+from fusewright.cli.report.page import Mood, Page, input_facts
 from fusewright.cli.terminal import show_bytes, show_seconds
+from fusewright.cli.timing import Times
 from fusewright.ir.graph import Graph
 
 
-def bench_page(report: Figures, loaded: Graph, graph: Graph, profile: Profile | None) -> Page:
+def bench_page(
+    report: Figures,
+    times: Mapping[str, Times],
+    loaded: Graph,
+    graph: Graph,
+    profile: Profile | None,
+) -> Page:
     mood: Mood = "bad" if report["problems"] else "unsure" if report["ill_conditioned"] else "good"
     figures = [(show_seconds(report["p50_ms"] / 1e3), "median run")]
     figures += [
@@ -42,32 +50,14 @@ def bench_page(report: Figures, loaded: Graph, graph: Graph, profile: Profile | 
         verdict=verdict(report),
         figures=figures,
         sections=[
-            _engines_section(report),
+            engines_section(
+                times,
+                "" if report["peers"] else "Add --vs onnxruntime,openvino to time those beside it.",
+                peer_problems(report),
+                [f"{column}|number.wide" for column in COLUMNS],
+                {engine: cells(result) for engine, result in engines(report).items()},
+            ),
             kernels_section(graph, profile),
             graph_section(graph, loaded, profile),
         ],
-    )
-
-
-def _engines_section(report: Figures) -> Section:
-    timed = engines(report)
-    longest = max(result["p50_ms"] for result in timed.values())
-    rows: list[list[Content]] = [
-        [
-            engine,
-            bar(result["p50_ms"] / longest, "accent" if engine == OURS else "other"),
-            *cells(result),
-        ]
-        for engine, result in timed.items()
-    ]
-    first, *others = COLUMNS
-    columns = ["engine|engine", "|bars", f"{first}|number", *(f"{c}|number.wide" for c in others)]
-    warnings = [tag("p.verdict.unsure", text) for text in peer_problems(report)]
-    method = (
-        "Timed in alternating rounds, on the same data and threads. A shorter bar is faster."
-        if report["peers"]
-        else "Add --vs onnxruntime,openvino to time those beside it."
-    )
-    return Section(
-        "engines", "Engines side by side", (note(method), table(columns, rows), warnings)
     )

@@ -23,7 +23,7 @@ from fusewright.cli.terminal import show_seconds
 from fusewright.ir.graph import Graph
 
 SLOWEST_SHOWN = 10
-HEADROOM = 1.12
+HEADROOM, PAST_THE_PEAK = 1.12, 1.03
 COLUMNS = ("|bars", "time|number", "share|number.wide", "GFLOP/s|number.wide", "of peak|number")
 
 
@@ -58,18 +58,21 @@ def kernels_section(graph: Graph, profile: Profile | None) -> Section | None:
         tag("h3", "By op"),
         table(["op|label", *COLUMNS], rows(by_op)),
         tag("h3", "The slowest kernels"),
+        note("Each has the name of a node of the model. +2 counts the others fused into it."),
         table(["node|label", *COLUMNS], rows(slowest)),
     )
     return Section("kernels", "Time per kernel", content)
 
 
 def _why_past_the_peak(profile: Profile) -> list[str]:
-    reasons = []
-    if any("winograd" in kernel.op for kernel in profile.kernels):
-        reasons.append("Winograd can pass the peak, as it skips work that is counted here. ")
-    if any(is_integer(kernel.node) for kernel in profile.kernels):
-        reasons.append("int8 kernels can pass it too: the peak is that of float32.")
-    return reasons
+    def reason(kernel: Kernel) -> str:
+        if "winograd" in kernel.op:
+            return "Winograd can pass the peak, as it skips work that is counted here. "
+        if is_integer(kernel.node):
+            return "int8 kernels can pass the peak, which is that of float32. "
+        return "The peak came out too low: the machine was probably busy with other work. "
+
+    return sorted({reason(k) for k in profile.kernels if profile.of_peak([k]) > PAST_THE_PEAK})
 
 
 def _chart(profile: Profile, links: Mapping[object, str]) -> Html:
@@ -94,7 +97,6 @@ def _chart(profile: Profile, links: Mapping[object, str]) -> Html:
         tag(
             "div.level.peak" if level == 1 else "div.level",
             tag("span", f"{level:.0%}"),
-            tag("b", f"peak: {profile.peak / 1e9:.0f} GFLOP/s") if level == 1 else None,
             style=f"bottom:{percent(level / top)}",
         )
         for level in levels
@@ -102,6 +104,7 @@ def _chart(profile: Profile, links: Mapping[object, str]) -> Html:
     marks = ["0", *(show_seconds(profile.seconds * n / 4) for n in range(1, 5))]
     return tag(
         "figure.chart",
+        tag("figcaption", f"measured peak: {profile.peak / 1e9:.0f} GFLOP/s"),
         tag("div.plot", lines, map(block, profile.kernels)),
         tag("div.axis", (tag("span", mark) for mark in marks)),
     )

@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 
+from fusewright.cli.contest import OURS, Contest, hold_contest, installed_peers
 from fusewright.cli.profile import take_profile
+from fusewright.cli.report import engines
 from fusewright.cli.report.graph import graph_section
 from fusewright.cli.report.kernels import kernels_section
 from fusewright.cli.report.markup import Content, bar, legend, name, note, table, tag
 from fusewright.cli.report.page import Page, Section, input_facts
-from fusewright.cli.terminal import counted, show_bytes, show_seconds
-from fusewright.cli.timing import Times, left_dynamic, race
+from fusewright.cli.terminal import counted, show_bytes
+from fusewright.cli.timing import left_dynamic
 from fusewright.engine.compiler import compile, thread_count
 from fusewright.engine.samples import sample_inputs
 from fusewright.ir.graph import Graph
-from fusewright.quant.layer_errors import LayerError, measure_errors
+from fusewright.quant.layer_errors import LayerError, measure_errors, worst_error
 from fusewright.quant.report import Report
 from fusewright.quant.samples import Sample
+from fusewright.scan.program import Program
 
 SAMPLES = 8
 """How many samples of the data the errors are measured on."""
-SECONDS = 0.5
-"""How long each of the two models is timed, and the quantized one profiled."""
+INT8, FLOAT = f"{OURS} int8", f"{OURS} float32"
 
 
 def quantize_page(
@@ -47,14 +48,16 @@ def quantize_page(
     layers, outputs = measure_errors(loaded, quantized, samples, count)
     step("Compiling")
     shapes = left_dynamic(loaded, inputs)
-    engines = {
-        precision: compile(graph, shapes=shapes, threads=count)
-        for precision, graph in (("float32", loaded), ("int8", quantized))
+    ours = {
+        label: compile(graph, shapes=shapes, threads=count)
+        for label, graph in ((INT8, quantized), (FLOAT, loaded))
     }
-    times = race({key: partial(it.run, inputs) for key, it in engines.items()}, SECONDS, step)
-    graph, profile = engines["int8"].graph, take_profile(engines["int8"], inputs, count, SECONDS)
+    peers = {f"{key} int8": peer for key, peer in installed_peers().items()}
+    program = Program(quantized, [inputs])
+    contest = hold_contest(ours, peers, program, count, engines.SECONDS, step)
+    graph, profile = ours[INT8].graph, take_profile(ours[INT8], inputs, count, engines.SECONDS)
 
-    speedup = times["float32"].p50 / times["int8"].p50
+    speedup = contest.times[FLOAT].p50 / contest.times[INT8].p50
     figures = [
         (f"{speedup:.2f}\N{MULTIPLICATION SIGN}", "the speed of float32"),
         (show_bytes(weight_bytes[1]), f"of weights, from {show_bytes(weight_bytes[0])}"),
@@ -76,7 +79,7 @@ def quantize_page(
         verdict=[report.headline(), *report.accuracy()],
         figures=figures,
         sections=[
-            _speed_section(times, weight_bytes),
+            _engines_section(contest),
             _layers_section(report, layers, source),
             kernels_section(graph, profile),
             graph_section(graph, quantized, profile),
@@ -84,20 +87,17 @@ def quantize_page(
     )
 
 
-def _speed_section(times: Mapping[str, Times], weight_bytes: Sequence[int]) -> Section:
-    longest = max(each.p50 for each in times.values())
-    rows = [
-        [
-            precision,
-            bar(each.p50 / longest, "accent" if precision == "int8" else "other"),
-            *map(show_seconds, (each.p50, each.p99)),
-            show_bytes(size),
-        ]
-        for (precision, each), size in zip(times.items(), weight_bytes, strict=True)
-    ]
-    columns = ["model|engine", "|bars", "p50|number", "p99|number.wide", "weights|number"]
-    method = note("Timed in alternating rounds. fusewright bench --vs adds other engines.")
-    return Section("speed", "Float32 and int8 side by side", (method, table(columns, rows)))
+def _engines_section(contest: Contest) -> Section:
+    errors = {
+        engine: [_show_error(worst_error(contest.outputs[FLOAT], outputs))]
+        for engine, outputs in contest.outputs.items()
+    }
+    remark = (
+        "The error is that of the worst output against float32, on the first sample. ONNX Runtime "
+        "and OpenVINO, where installed, run the quantized model at their default settings."
+    )
+    problems = contest.failures.values()
+    return engines.engines_section(contest.times, remark, problems, ["error|number"], errors)
 
 
 def _layers_section(report: Report, errors: Sequence[LayerError], source: str) -> Section | None:

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection
 
-from fusewright.cli.profile import Profile
+from fusewright.backends import find_backend
+from fusewright.cli.contest import OURS, PEERS, hold_contest
+from fusewright.cli.profile import take_profile
+from fusewright.cli.report import engines
 from fusewright.cli.report.graph import graph_section, row_numbers
 from fusewright.cli.report.kernels import kernels_section
 from fusewright.cli.report.markup import Content, Html, bar, name, note, table, tag
-from fusewright.cli.report.page import Mood, Page, Section
-from fusewright.cli.terminal import show_seconds
-from fusewright.ir.graph import Graph
+from fusewright.cli.report.page import Mood, Page, Section, input_facts
+from fusewright.cli.terminal import counted, show_seconds
+from fusewright.cli.timing import find_peer
+from fusewright.engine.compiler import thread_count
 from fusewright.scan.compare import Difference
 from fusewright.scan.report import Report
+from fusewright.scan.trial import Trial
 
 DECADES = 4
 """How far a bar reaches to either side of the tolerance."""
@@ -28,12 +33,22 @@ _HEADLINES: dict[str, tuple[Mood, str]] = {
 
 def verify_page(
     report: Report,
-    model: str,
-    facts: Sequence[str],
-    loaded: Graph,
-    graph: Graph,
-    profile: Profile | None,
+    trial: Trial,
+    against: str,
+    made_up: Collection[str],
+    step: Callable[[str], None],
 ) -> Page:
+    """Times and profiles the engine of `trial`, beside the one that it was checked `against`."""
+    program, config, graph = trial.program, trial.config, trial.graph
+    loaded, inputs, count = program.graph, program.feeds[0], thread_count(config.threads)
+    speeds = profile = None
+    if trial.engine and not trial.error:
+        peers = {against: find_peer(against)} if against in PEERS else {}
+        contest = hold_contest({OURS: trial.engine}, peers, program, count, engines.SECONDS, step)
+        remark = "" if peers else "With --against onnxruntime or openvino, that is timed beside it."
+        speeds = engines.engines_section(contest.times, remark, contest.failures.values())
+        profile = take_profile(trial.engine, inputs, count, engines.SECONDS)
+
     mood, headline = _HEADLINES[report.verdict]
     suspects = set(report.nodes) if report.verdict == "fault" else set()
     marked = [n for node, n in row_numbers(graph).items() if not suspects.isdisjoint(node.names)]
@@ -41,7 +56,7 @@ def verify_page(
     figures = []
     if report.outputs:
         right = sum(not output.problem for output in report.outputs)
-        worst = max(output.error / (output.scale or 1) for output in report.outputs)
+        worst = max(output.relative_error for output in report.outputs)
         figures += [
             (f"{right} of {len(report.outputs)}", "outputs within tolerance"),
             (f"{worst:.1e}", "largest relative error"),
@@ -51,13 +66,18 @@ def verify_page(
         figures.append((show_seconds(profile.seconds), "in kernels"))
     return Page(
         command="verify",
-        model=model,
-        facts=facts,
+        model=program.model,
+        facts=[
+            f"Back end {find_backend(config.backend).name}, {config.precision}, "
+            + counted(count, "thread"),
+            *input_facts({key: array.shape for key, array in inputs.items()}, made_up),
+        ],
         mood=mood,
         verdict=[headline, *report.explanation(), *link],
         figures=figures,
         sections=[
             _outputs_section(report),
+            speeds,
             kernels_section(graph, profile),
             graph_section(graph, loaded, profile, suspects),
         ],
