@@ -1,0 +1,57 @@
+"""The examples of the README and the docs run. tests/docs/examples.py says how."""
+
+import re
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+from tests.docs.examples import ROOT, commands, examples
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+OPTIONAL = ("onnxruntime", "openvino", "rapidocr_onnxruntime", "torch")
+
+
+def runnable(page):
+    return [example.text for example in examples(page) if not example.needs]
+
+
+def run(page):
+    """In a process of its own, since an example may define ops or replace modules."""
+    command = [sys.executable, "-m", "tests.docs.examples", page]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+
+
+@pytest.mark.parametrize("page", list(filter(runnable, PAGES)), ids=lambda page: page.name)
+def test_the_examples_run(page):
+    words = set(re.findall(r"\w+", " ".join(runnable(page)).lower()))
+    if missing := [name for name in OPTIONAL if name in words and not find_spec(name)]:
+        pytest.skip(f"{missing[0]} is not installed")
+    done = run(page)
+    assert done.returncode == 0, done.stdout[-1000:] + done.stderr
+
+
+def test_a_broken_example_fails_at_its_line(tmp_path):
+    (page := tmp_path / "page.md").write_text(
+        "<!-- needs: gpu -->\n```python\n1 / 0\n```\n```sh\nfusewright run absent.onnx\n```\n"
+    )
+    done = run(page)
+    assert done.returncode and "page.md:6: `run absent.onnx` exits with 2" in done.stderr
+
+
+def test_commands_are_found_wherever_they_stand():
+    text = (
+        "pip install . && A=1 bin/fusewright run \\\n 'a b'  # c\npython -m fusewright scan && ls"
+    )
+    assert commands(text) == [({"A": "1"}, ["run", "a b"]), ({}, ["scan"])]
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "benchmarks/README.md"], ids=lambda p: p.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall("(?m)^#+ (.*)", target.read_text(encoding="utf-8").lower())
+            assert anchor in [re.sub(r"[^\w -]", "", it).replace(" ", "-") for it in headings]
