@@ -97,6 +97,16 @@ def test_weights_are_views_of_the_file(engine, path):
     assert isinstance(weights.base.base.obj, mmap.mmap) and weights.ctypes.data % 64 == 0
 
 
+def test_a_table_that_needs_no_packing_is_held_once():
+    b = fw.extend.Builder()
+    table = b.constant(data := ramp(1 << 12, 64), name="table")
+    engine = fw.compile(b.finish(b.Gather(table, b.input("ids", "int64", ["n"]), axis=0)))
+    (held,) = engine.graph.constants
+    assert np.shares_memory(held.data, engine._executable._stages[0].region.weights)
+    assert table.data is data and held.name == "table"
+    np.testing.assert_array_equal(engine.run({"ids": np.array([7])})["y"], data[[7]])
+
+
 def test_code_for_another_processor_is_never_loaded(path, monkeypatch):
     foreign = next(t for t in targets.TARGETS.values() if t.arch != targets.best_target().arch)
     with monkeypatch.context() as patch:

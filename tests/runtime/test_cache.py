@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+from fusewright.runtime import cache as cache_module
 from fusewright.runtime.cache import Cache, content_key
 
 A, B, C = map(content_key, "abc")
@@ -86,3 +87,24 @@ def test_processes_that_write_and_evict_at_once_read_whole_entries(tmp_path):
     for worker in workers:
         worker.join()
     assert [worker.exitcode for worker in workers] == [0, 0, 0]
+
+
+def test_a_digest_is_remembered_only_while_its_file_is_the_same(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache_module, "LARGE_FILE", 1)
+    cache, path = Cache(tmp_path / "cache"), tmp_path / "model"
+    path.write_bytes(bytes(1 << 20))
+    first = content_key(path)
+    assert cache.digest(path) == first and not cache.root.exists(), "it may still be written"
+    monkeypatch.setattr(cache_module, "SETTLED_NS", -(10**9))
+    cache.digest(path)
+    with monkeypatch.context() as patch:
+        patch.delattr(cache_module.hashlib, "file_digest")
+        assert cache.digest(path) == first
+
+    path.write_bytes(bytes(1000) + b"!" + bytes((1 << 20) - 1001))
+    os.utime(path, (1, 1))
+    assert cache.digest(path) == content_key(path) != first
+    unchanging = cache_module.stamp(path)
+    monkeypatch.setattr(cache_module, "stamp", lambda path: unchanging)
+    path.write_bytes(b"!" * (1 << 20))
+    assert cache.digest(path) == content_key(path)

@@ -27,7 +27,7 @@ from fusewright.formats.container import Blocks, Container
 from fusewright.formats.engine_file import EngineFile, Options
 from fusewright.formats.paddle.files import find_program
 from fusewright.ir.graph import Graph
-from fusewright.runtime.cache import Cache, content_key
+from fusewright.runtime.cache import Cache, content_key, stamp
 from fusewright.runtime.memory import allocate
 
 KEPT_OPEN_FROM = 1 << 23
@@ -60,8 +60,9 @@ class Entry:
         path = Path(model)
         with contextlib.suppress(OSError, ValueError):
             if path.suffix.lower() == ".onnx" and path.is_file() and not find_program(path):
-                stamp, shortcut = _stamp(path), content_key(self._how, repr(shapes or {}), path)
-                self._shortcut = shortcut, path, stamp
+                as_read = stamp(path)
+                shortcut = content_key(self._how, repr(shapes or {}), self._cache.digest(path))
+                self._shortcut = shortcut, path, as_read
                 if (key := self._cache.read(shortcut)) is not None:
                     return self._engine(bytes(key).decode())
         return None
@@ -110,9 +111,9 @@ class Entry:
 
     def _write_shortcut(self, key: str) -> None:
         if self._shortcut and self._cache.file(key):
-            shortcut, path, stamp = self._shortcut
+            shortcut, path, as_read = self._shortcut
             with contextlib.suppress(OSError):
-                if _is_self_contained(path) and _stamp(path) == stamp:
+                if _is_self_contained(path) and stamp(path) == as_read:
                     self._cache.write(shortcut, key.encode())
 
 
@@ -124,11 +125,6 @@ def _is_plain(shapes: Any) -> bool:
         return listed or isinstance(shape, Range | str)
 
     return shapes is None or (type(shapes) is dict and all(map(plain, shapes.values())))
-
-
-def _stamp(path: Path) -> object:
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _is_self_contained(path: Path) -> bool:

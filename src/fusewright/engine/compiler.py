@@ -140,11 +140,20 @@ class _Job:
             graph = run_passes(graph, [step], context)
             if step.name in self.users_passes:
                 source = replace(graph, hints=source.hints)
+        other = None if type(self.backend) is CpuBackend else self.backend
+        graph = graph if other else _with_own_weights(graph)
         executable = self.backend.prepare(graph, threads=self.count, context=context)
         for value, data, known in callers:  # Moved among the packed weights, one would pin them.
             value.data, value.known = data, known
-        other = None if type(self.backend) is CpuBackend else self.backend
         return Engine(graph, executable, Recipe(self.options, lambda: source, self.threads, other))
+
+
+def _with_own_weights(graph: Graph) -> Graph:
+    """A large weight that no pass has replaced, such as a table of embeddings, is still the
+    caller's. One that counts as folded moves among the packed weights, and is not held twice."""
+    stored = ((v, v.data) for v in graph.constants if v.data is not None and v.origin is None)
+    own = {v: replace(v, origin=data.size) for v, data in stored if data.nbytes >= LARGE // 16}
+    return graph.reading(own) if own else graph
 
 
 def _interface(graph: Graph) -> object:

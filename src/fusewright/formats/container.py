@@ -14,7 +14,7 @@ import stat
 import struct
 import threading
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -107,6 +107,24 @@ def _combined(sums: list[int]) -> int:
     return zlib.crc32(struct.pack(f"<{len(sums)}I", *sums))
 
 
+def _for_each_piece(size: int, work: Callable[[int], None]) -> None:
+    """Call `work` with the start of each, on several threads if there are many."""
+    starts = range(0, size, PIECE)
+    pending, helpers = iter(starts), []
+
+    def take_turns() -> None:
+        for start in pending:
+            work(start)
+
+    with contextlib.suppress(RuntimeError):  # The process may start no more threads.
+        for _ in range(min(_MOST_THREADS, len(starts) // _PIECES_PER_THREAD) - 1):
+            (helper := threading.Thread(target=take_turns)).start()
+            helpers.append(helper)
+    take_turns()
+    for helper in helpers:
+        helper.join()
+
+
 def is_container(source: object) -> bool:
     """Whether `source` is the bytes of one, or the path of one."""
     if isinstance(source, bytes | bytearray | memoryview):
@@ -170,22 +188,13 @@ class Container:
         if isinstance(data, mmap.mmap) and data.size() != len(data):
             raise self.damaged("it has changed since it was opened")
         sums = [0] * (round_up(len(data), PIECE) // PIECE)
-        numbers = iter(range(len(sums)))
 
-        def work() -> None:
-            for number in numbers:
-                start = number * PIECE
-                sums[number] = zlib.crc32(memoryview(data)[start or _UNCHECKED : start + PIECE])
-                self._release(start, start + PIECE)
+        def add_up(start: int) -> None:
+            piece = memoryview(data)[start or _UNCHECKED : start + PIECE]
+            sums[start // PIECE] = zlib.crc32(piece)
+            self._release(start, start + PIECE)
 
-        helpers = []
-        with contextlib.suppress(RuntimeError):  # The process may start no more threads.
-            for _ in range(min(_MOST_THREADS, len(sums) // _PIECES_PER_THREAD) - 1):
-                (helper := threading.Thread(target=work)).start()
-                helpers.append(helper)
-        work()
-        for helper in helpers:
-            helper.join()
+        _for_each_piece(len(data), add_up)
         if _combined(sums) != self._checksum:
             raise self.damaged("its checksum is wrong")
 
@@ -196,11 +205,14 @@ class Container:
         return np.frombuffer(self._data, np.uint8, size, offset)
 
     def copy(self, offset: int, into: Array) -> None:
-        """Fill `into` from the file, of which no more than a piece is resident at a time."""
+        """Fill `into` from the file, of which only a few pieces are resident at a time."""
         source = self.block(offset, len(into))
-        for start in range(0, len(into), PIECE):
+
+        def fill(start: int) -> None:
             into[start : start + PIECE] = source[start : start + PIECE]
             self._release(offset + start, offset + min(start + PIECE, len(into)))
+
+        _for_each_piece(len(into), fill)
 
     def _release(self, start: int, end: int) -> None:
         if isinstance(self._data, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):

@@ -146,6 +146,15 @@ class Graph:
         guards = tuple(g for g in self.guards if not lost or lost.isdisjoint(g.symbols))
         return replace(self, nodes=needed, outputs=outputs, guards=guards)
 
+    def reading(self, others: Mapping[Value, Value]) -> Graph:
+        """A copy whose nodes read `others` in place of some constants, of the same types."""
+        current, nodes = dict(others), []
+        for node in self.nodes:
+            nodes.append(node.with_inputs(current.get(value, value) for value in node.inputs))
+            current.update(zip(node.outputs, nodes[-1].outputs, strict=True))
+        outputs = {name: current.get(value, value) for name, value in self.outputs.items()}
+        return replace(self, nodes=tuple(nodes), outputs=outputs)
+
     def with_guards(self, guards: Iterable[Guard]) -> Graph:
         return replace(self, guards=tuple(guards))
 

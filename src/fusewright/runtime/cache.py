@@ -14,6 +14,7 @@ import re
 import shutil
 import stat
 import struct
+import time
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,6 +23,11 @@ from typing import BinaryIO
 
 from fusewright.errors import InputError
 from fusewright.formats.atomic import replacing
+
+LARGE_FILE = 1 << 23
+SETTLED_NS = 3 * 10**9
+"""Longer than a tick of the coarsest file system's clock."""
+_SAMPLES = 256
 
 _TRAILER = struct.Struct("<32sI")
 """The key and the checksum follow the data, so that the data starts on a page."""
@@ -38,6 +44,12 @@ def content_key(*parts: str | bytes | memoryview | Path) -> str:
         else:
             total.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
     return total.hexdigest()
+
+
+def stamp(path: Path) -> tuple[int, ...]:
+    """It differs after any write, but for one in the same tick of the file system's clock."""
+    s = path.stat()
+    return s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns
 
 
 @dataclass(frozen=True)
@@ -72,6 +84,25 @@ class Cache:
     def write(self, key: str, data: bytes | memoryview) -> None:
         size = memoryview(data).nbytes + _TRAILER.size
         self._store(f"{key}.entry", size, lambda file: file.writelines([data, _trailer(key, data)]))
+
+    def digest(self, path: Path) -> str:
+        """`content_key(path)`, which for a large file that has not changed is remembered.
+
+        Some file systems give every file the same times, so samples of the content count too.
+        """
+        before = *_, size, modified, changed = stamp(path)
+        if size < LARGE_FILE or time.time_ns() - max(modified, changed) < SETTLED_NS:
+            return content_key(path)
+        with path.open("rb", 0) as file:
+            places = (file.seek(number * size // _SAMPLES) for number in range(_SAMPLES))
+            samples = [file.read(512) for _ in places]
+        key = content_key("digest", os.fsencode(path.absolute()), repr(before), *samples)
+        if (known := self.read(key)) is not None:
+            return bytes(known).decode()
+        digest = content_key(path)
+        if stamp(path) == before:
+            self.write(key, digest.encode())
+        return digest
 
     def file(self, key: str) -> Path | None:
         """An entry in a format that has checks of its own, which are left to the caller."""
