@@ -1,4 +1,16 @@
+import functools
+import gc
+import hashlib
+
 import pytest
+
+from fusewright.codegen.object_code import Module
+
+
+def pytest_collection_finish():
+    """By default the collector walks all that is imported, and the tests, again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 10)
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -6,4 +18,21 @@ def _no_cache():
     """No test reads or fills the user's cache, and each compile runs the code under test."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FUSEWRIGHT_CACHE", "off")
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _llvm_sees_each_text_once():
+    """LLVM gives the same object code for the same text and instruction set."""
+    made, object_code = {}, Module.object_code
+
+    @functools.wraps(object_code)
+    def remembered(module):
+        key = module.target.features, hashlib.sha256(module.text().encode()).digest()
+        if key not in made:
+            made[key] = object_code(module)
+        return made[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Module, "object_code", remembered)
         yield

@@ -1,5 +1,6 @@
 """Every target's real instructions: cross-compiled, and for Arm run under an emulator."""
 
+import functools
 import re
 import shutil
 import subprocess
@@ -33,6 +34,7 @@ INSTRUCTIONS = {
 TOOLS = ["aarch64-linux-gnu-as", "aarch64-linux-gnu-ld", "qemu-aarch64"]
 
 
+@functools.cache
 def every_kind_of_kernel():
     b = fw.scan.ProgramBuilder()
     window = {"strides": (1, 1), "dilations": (1, 1), "pads": (1, 1, 1, 1)}
@@ -56,8 +58,9 @@ def every_kind_of_kernel():
     )
 
 
-def compiled_for(target, graph):
-    graph, context = prepare_graph(graph, CpuBackend(target))
+@functools.cache
+def compiled_for(target):
+    graph, context = prepare_graph(every_kind_of_kernel().graph, CpuBackend(target))
     region = compile_region(graph.nodes, list(graph.outputs.values()), target, context)
     routines = [tile.library(target, name) for name in sorted(region.routines)]
     return region, [region.module, dispatcher(target), *routines]
@@ -65,7 +68,7 @@ def compiled_for(target, graph):
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_the_right_instructions_and_no_library_calls(name):
-    _, modules = compiled_for(TARGETS[name], every_kind_of_kernel().graph)
+    _, modules = compiled_for(TARGETS[name])
     assembly = "\n".join(module.assembly() for module in modules)
     for instruction in INSTRUCTIONS[name]:
         assert re.search(instruction, assembly), instruction
@@ -93,7 +96,7 @@ status: .skip 32
 @pytest.mark.parametrize("name", ["neon", "neondot"])
 def test_arm_code_runs_under_an_emulator(name, tmp_path):
     program = every_kind_of_kernel()
-    region, modules = compiled_for(TARGETS[name], program.graph)
+    region, modules = compiled_for(TARGETS[name])
     marks = {kernel: -(2**62) + i for i, kernel in enumerate(region.module.names)}
     plan = _Planner(region.layout, SimpleNamespace(addresses=marks), 1).plan((2,))
     symbols = {mark: kernel for kernel, mark in marks.items()}

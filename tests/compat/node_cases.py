@@ -1,20 +1,31 @@
 """ONNX's own node tests, those whose inputs and outputs are tensors of ordinary numbers."""
 
 import functools
+import pickle
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx.backend.test.loader import load_model_tests
 
+from fusewright.runtime.cache import Cache, content_key
+
+STORE = Path(__file__).parents[2] / ".pytest_cache" / "node_cases"
 _ORDINARY = "BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64 FLOAT16 FLOAT DOUBLE"
 ORDINARY = {onnx.TensorProto.DataType.Value(name) for name in _ORDINARY.split()}
 
 
 @functools.cache
 def all_cases():
+    """ONNX works out their results in plain Python, which is slow, so processes share them."""
+    cache, key = Cache(STORE), content_key(onnx.__version__, np.__version__)
+    if (stored := cache.read(key)) is not None:
+        return pickle.loads(stored)
     with warnings.catch_warnings(action="ignore"):
-        return sorted(load_model_tests(kind="node"), key=lambda case: case.name)
+        cases = sorted(load_model_tests(kind="node"), key=lambda case: case.name)
+    cache.write(key, pickle.dumps(cases))
+    return cases
 
 
 def is_ordinary(case):

@@ -20,7 +20,7 @@ SHARDS = 8
 
 
 def outcome(case):
-    prepared = onnx_backend.prepare(case.model, threads=1)
+    prepared = onnx_backend.prepare(graph := fw.load(case.model), threads=1)
     for inputs, outputs in case.data_sets:
         for got, expected in zip(prepared.run(arrays(inputs)), arrays(outputs), strict=True):
             if (got.shape, got.dtype) != (expected.shape, expected.dtype):
@@ -28,7 +28,7 @@ def outcome(case):
             close = np.allclose(got, expected, case.rtol, case.atol, equal_nan=True)
             if not (close if got.dtype.kind == "f" else np.array_equal(got, expected)):
                 return "wrong"
-    return "fallback" if "onnx_reference" in str(fw.load(case.model)) else "own"
+    return "fallback" if "onnx_reference" in str(graph) else "own"
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))

@@ -49,7 +49,7 @@ def test_it_answers_as_onnxruntime_does(session):
     [
         (["z"], FEED, "no output 'z'"),
         (None, {"x": FEED["x"]}, "'k' is missing"),
-        (None, FEED | {"x": np.ones((3, 2))}, "expected dtype float32"),
+        (None, FEED | {"x": np.ones((3, 2), int)}, "expected dtype float32"),
     ],
 )
 def test_a_bad_run(session, names, feed, message):

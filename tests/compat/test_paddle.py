@@ -275,7 +275,7 @@ def test_another_engine_uses_the_cache_directory(config, package, call, tmp_path
         (lambda c: c.set_tensorrt_optimization_level(9), "0 to 5"),
         (lambda c: create_predictor(c).run(), "'x' holds no data"),
         (lambda c: create_predictor(c).run([]), "an array for each"),
-        (lambda c: create_predictor(c).run([np.ones((1, 3))]), "expected dtype float32"),
+        (lambda c: create_predictor(c).run([np.ones((1, 3), int)]), "expected dtype float32"),
         (lambda c: create_predictor(c).run([[1, 2, 3]]), "takes a NumPy array"),
         (lambda c: create_predictor(c).get_input_handle("y"), r"inputs are \['x'\]"),
         (lambda c: create_predictor(c).get_output_handle("y").copy_to_cpu(), r"call run\(\)"),

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
+import fusewright as fw
 from fusewright import scan
 from tests.kernels.support import BACKENDS, both, runs, scan_kernels, widths
 
@@ -67,15 +68,16 @@ def test_transposed_conv():
     scan_kernels(convs("ConvTranspose"), uses="packed_conv", examples=16)
 
 
-@pytest.mark.parametrize("target", BACKENDS)
 @pytest.mark.parametrize("shapes", [((310, 9001), (9001, 70)), ((1, 700, 4, 5), (70, 700, 3, 3))])
-def test_sums_that_span_several_cache_blocks(target, shapes):
+def test_sums_that_span_several_cache_blocks(shapes):
     b = scan.ProgramBuilder()
     x, w = b.data(shapes[0]), b.weights(shapes[1])
     window = {"group": 1, "strides": (1, 1), "dilations": (1, 1), "pads": (1, 1, 1, 1)}
     program = b.program(b.Relu(b.MatMul(x, w) if x.rank == 2 else b.Conv(x, w, **window)))
-    got, expected = both(program.graph, *program.feeds, backend=BACKENDS[target], skip=["winograd"])
-    np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5 * expected.max())
+    expected = fw.compile(program.graph, backend="reference").run(*program.feeds)["y"]
+    for name, backend in BACKENDS.items():
+        got = fw.compile(program.graph, backend=backend, skip=["winograd"]).run(*program.feeds)["y"]
+        np.testing.assert_allclose(got, expected, 0, 1e-5 * expected.max(), err_msg=name)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,7 @@
-"""Threads, forks and the floating-point mode."""
+"""Threads and the floating-point mode."""
 
+import functools
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,6 +11,7 @@ import fusewright as fw
 from fusewright.runtime import pool
 
 
+@functools.cache
 def network():
     b = fw.scan.ProgramBuilder()
     window = {"group": 1, "strides": (1, 1), "dilations": (1, 1), "pads": (1, 1, 1, 1)}
@@ -42,27 +42,6 @@ def test_threads_may_call_one_engine_at_once():
     expected = [as_bytes(engine, feed) for feed in inputs]
     with ThreadPoolExecutor(8) as threads:
         assert list(threads.map(lambda feed: as_bytes(engine, feed), inputs * 10)) == expected * 10
-
-
-FORKING = """
-import os
-import fusewright as fw
-from tests.runtime.test_pool import as_bytes, feeds, network
-
-engine, feed = fw.compile(network(), threads=2), feeds(20)[-1]
-expected = as_bytes(engine, feed)
-if not (child := os.fork()):
-    same = as_bytes(engine, feed) == expected
-    os._exit(0 if same and len(os.listdir("/proc/self/task")) == 2 else 1)
-assert os.waitpid(child, 0)[1] == 0 and as_bytes(engine, feed) == expected
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
-def test_a_forked_child_gets_workers_of_its_own(pytestconfig):
-    subprocess.run(
-        [sys.executable, "-c", FORKING], check=True, cwd=pytestconfig.rootpath, timeout=300
-    )
 
 
 def test_denormals_are_flushed_only_during_a_run():

@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import sys
 import threading
 import weakref
 
@@ -24,7 +25,9 @@ forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 
 @forks
-def test_a_child_compiles_whatever_locks_another_thread_held():
+def test_a_child_compiles_whatever_locks_another_thread_held(monkeypatch):
+    module = object_code.Module
+    monkeypatch.setattr(module, "object_code", module.object_code.__wrapped__)
     model, _, (feed, _) = KINDS["deferred"]()
     locks = [object_code._LOCK, onnx_opaque._LOCK, getattr(Dim.symbols, "lock", threading.Lock())]
     engine, held, forked = fw.compile(model), threading.Event(), threading.Event()
@@ -64,6 +67,7 @@ def test_children_of_a_busy_parent_get_the_same_bits():
     def child():
         check()
         assert pool.POOL.borrow(2) is not None
+        assert sys.platform != "linux" or len(os.listdir("/proc/self/task")) == 2
 
     (busy := threading.Thread(target=keep_busy)).start()
     try:
@@ -83,11 +87,11 @@ def test_ctrl_c_ends_a_kernel_that_would_run_for_hours(threads):
     engine = fw.compile(b.finish(b.ReduceSum(b.Erf(table), axes=(1,))), threads=threads)
 
     def child():
-        before = engine.run({"x": ramp(50)})
+        before, large = engine.run({"x": ramp(50)}), ramp(1 << 22)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         with pytest.raises(KeyboardInterrupt):
             threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
-            engine.run({"x": ramp(1 << 22)})
+            engine.run({"x": large})
         np.testing.assert_equal(engine.run({"x": ramp(50)}), before)
         assert threads == 1 or pool.POOL.borrow(threads) is not None
 
