@@ -2,6 +2,7 @@
 
 import copy
 import io
+import json
 import zipfile
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from onnx import numpy_helper
 
 import fusewright as fw
+from fusewright.backends.cpu.support import is_native
 from fusewright.train import SGD, AdamW, MixedPrecision, Trainer
 from tests.formats.models import in_onnxruntime, parse
 
@@ -146,6 +148,26 @@ def test_a_saved_model_keeps_its_training_mode():
     np.testing.assert_allclose(*(in_onnxruntime(m, {"x": X})[0] for m in (again, model)), 1e-5)
 
 
+def test_dropout_in_training_mode(tmp_path):
+    """At this learning rate, a weight falls by 1 where it was kept."""
+    text = """g (float[n, 4096] x) => (float y) <float rate = {0.2}, bool on = {1}> {
+        h = Mul(x, w)  d = Dropout(h, rate, on)  y = ReduceSum<keepdims=0>(d) }"""
+    feed, model = {"x": np.ones((1, 4096), np.float32)}, model_of(text, w=4096)
+    trainer, masks = Trainer(model, optimizer=SGD(0.8)), []
+    trainer.save(tmp_path / "start")
+    for step in range(3):
+        if step == 2:
+            trainer.load(tmp_path / "start")
+        before, loss = trainer.parameters["w"], trainer.step(feed)
+        masks.append(kept := trainer.parameters["w"] != before)
+        np.testing.assert_allclose(trainer.parameters["w"], before - kept, atol=1e-6)
+        assert loss == pytest.approx((before * kept).sum() / 0.8, abs=0.01)
+    assert np.mean(masks[:2]) == pytest.approx(0.8, abs=0.02) and (masks[0] == masks[2]).all()
+    assert abs(np.corrcoef(*masks[:2])[0, 1]) < 0.05
+    assert all(map(is_native, trainer.graph.nodes))
+    assert trainer.export().op_types() == ["Mul", "ReduceSum", "Reshape"]
+
+
 def stateful(threads=1):
     optimizer = AdamW(lambda updates: 0.1 / (1 + updates))
     amp = MixedPrecision(loss_scale=256, grow_after=3, shrink_after=1, shrink=0.5)
@@ -193,6 +215,19 @@ def test_bad_checkpoints(shared, tmp_path, monkeypatch):
         except fw.FusewrightError as error:
             assert "Checkpoint" in str(error)
         assert all(np.array_equal(before[name], a) for name, a in shared.parameters.items())
+
+
+def test_a_checkpoint_of_version_1_opens(tmp_path):
+    """Written as the docs describe it."""
+    names = ["w2", "w2@velocity"]
+    header = {"format": "fusewright checkpoint", "version": 1, "names": names}
+    header |= {"steps": 7, "skipped": 0, "loss_scale": 1, "streak": 0}
+    ones, text = np.ones((4, 3), np.float32), json.dumps(header).encode()
+    np.savez(tmp_path / "old.npz", ones, 2 * ones, header=np.frombuffer(text, np.uint8))
+    trainer = Trainer(dense(), loss="cross_entropy", optimizer=SGD(1, momentum=0.5), frozen="*1")
+    trainer.load(tmp_path / "old.npz")
+    trainer.step({"x": X}, np.full(len(X), -100))
+    assert trainer.steps == 8 and not trainer.parameters["w2"].any()
 
 
 def raising(error):

@@ -38,19 +38,15 @@ def _inline_scores(k: Kernel) -> tuple[Value, Value]:
     return product, values.get(logits, logits)
 
 
-def _rounded_up(size: Size, multiple: int) -> Size:
-    return dims.ceildiv(size, multiple) * multiple
-
-
 def _pack_keys(k: Kernel, keys: Value, head: Index, panels: Pointer, tile: Tile) -> None:
     """Panels of [depth, width]. The last is only as many vectors wide as it needs to be."""
     (depth, length), lanes = keys.shape[-2:], tile.lanes
-    deep = _rounded_up(depth, lanes)
+    deep = dims.round_up(depth, lanes)
     in_columns = is_contiguous(k, keys, keys.shape[:-1], keys.shape[-1:])
     staged = k.scratch(F32, lanes * deep)
     with k.loop(dims.ceildiv(length, lanes), step=lanes) as first:
         panel = first // tile.width * tile.width
-        width = k.settle(dims.minimum(tile.width, _rounded_up(length, lanes) - panel))
+        width = k.settle(dims.minimum(tile.width, dims.round_up(length, lanes) - panel))
         corner = panels + (panel * deep + first - panel)
         count = dims.minimum(lanes, length - first)
         if in_columns:
@@ -95,10 +91,10 @@ class _Attention:
         self.parts = dims.minimum(wanted, dims.ceildiv(self.queries, BLOCK_ROWS))
         self.batch, self.part = k.task(batches, self.parts)
 
-        self.deep = _rounded_up(self.depth, self.lanes)
-        self.value_width = _rounded_up(self.columns, self.mix_tile.width)
+        self.deep = dims.round_up(self.depth, self.lanes)
+        self.value_width = dims.round_up(self.columns, self.mix_tile.width)
         # Rows an odd number of vectors apart spread over all sets of the cache.
-        self.pitch = _rounded_up(self.length, 2 * self.lanes) + self.lanes
+        self.pitch = dims.round_up(self.length, 2 * self.lanes) + self.lanes
         self.key_panels = k.scratch(F32, self.deep * self.pitch)
         self.value_panels = k.scratch(F32, self.length * self.value_width)
         self.staged = k.scratch(F32, BLOCK_ROWS * self.deep)

@@ -8,7 +8,7 @@ from fusewright.ir.expr import unflatten
 from fusewright.ir.graph import Value
 from fusewright.kernels.elements import element, inner_axes, is_contiguous
 from fusewright.kernels.kernel import Kernel
-from fusewright.ops.movement import replaced
+from fusewright.ops.compose import replaced
 
 TASK_ELEMENTS = 8192
 STRIDED_COLUMNS = 32

@@ -63,8 +63,8 @@ class FilterGradient:
     def _stage(self, first_line: Size, lines: Size, left: Size, start: Size) -> None:
         k, width, tile = self.k, self.band.width, self.tile
         with k.loop(lines + 1) as i:
-            for z in range(-self.gap, 0):
-                row = self.right + (i * (width + self.gap) + z) * tile.width
+            for before in range(-self.gap, 0):
+                row = self.right + (i * (width + self.gap) + before) * tile.width
                 row.store(k.constant(0, tile.dtype, tile.width))
         with k.loop(lines) as i, k.loop(width) as z:
             place = (*unflatten(first_line + i, self.dy.shape[:2]), z)

@@ -8,6 +8,7 @@ offset, so the code holds no address and no dynamic size.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from fusewright.codegen.function import Function
@@ -125,8 +126,14 @@ class Kernel(Function):
         """Memory that belongs to the running thread."""
         dtype = computed(dtype)
         start: Pointer = self.parameters[3] + self.scratch_bytes
-        self.scratch_bytes += dims.ceildiv(count * dtype.itemsize, CACHE_LINE) * CACHE_LINE
+        self.scratch_bytes += dims.round_up(count * dtype.itemsize, CACHE_LINE)
         return start.of(dtype)
+
+    @contextmanager
+    def grid(self, counts: Sequence[Size]) -> Iterator[Index]:
+        """Nested loops."""
+        with ExitStack() as loops:
+            yield tuple(loops.enter_context(self.loop(count)) for count in counts)
 
     def task(self, *counts: Size) -> Index:
         """Declare a grid of tasks, and return the place of this one in it.

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from fusewright.codegen.memory import CACHE_LINE, Pointer
@@ -63,7 +62,7 @@ def _row_blocks(k: Kernel, p: Product, tile: Tile, tiles: Size, panels: Size) ->
     uneven = dims.minimum(others * needed % THREADS, 1) * dims.clamp(
         16 * THREADS - others * needed, 0, 1
     )
-    rounded = needed + uneven * (dims.ceildiv(needed, THREADS) * THREADS - needed)
+    rounded = needed + uneven * (dims.round_up(needed, THREADS) - needed)
     worth = 2 * p.rows * p.taps * p.depth * tile.width // TASK_FLOPS
     return dims.within(
         dims.maximum(needed, dims.minimum(rounded, dims.minimum(worth, tiles))), 0
@@ -171,7 +170,7 @@ def _widen_rows(
 ) -> None:
     """Point the table at float32 copies of its float16 rows."""
     copies = k.scratch(F32, tile.rows * _chunk_steps(k, tile))
-    with grid(k, [taps, rows]) as (tap, r):
+    with k.grid([taps, rows]) as (tap, r):
         entry, copy = entries + (tap * tile.rows + r), copies + (r * taps + tap) * depth
         source = entry.load_pointer(F16)
         for span in k.spans(depth, lanes=tile.lanes):
@@ -254,13 +253,6 @@ def _row_of(k: Kernel, at: Index, staged: Pointer | None) -> Pointer:
     return staged
 
 
-@contextmanager
-def grid(k: Kernel, counts: Sequence[Size]) -> Iterator[Index]:
-    """Nested loops."""
-    with ExitStack() as loops:
-        yield tuple(loops.enter_context(k.loop(count)) for count in counts)
-
-
 def _rows_are_taps(k: Kernel) -> bool:
     """Where neighbouring pixels are neighbours in memory, a row of the window is one long tap."""
     x, attrs = k.anchor.inputs[0], k.anchor.attrs
@@ -274,7 +266,7 @@ def _padding(k: Kernel, length: int) -> Pointer:
     if not fill:
         return k.zeros(k.buffer(x).dtype, length)
     row = k.scratch(x.dtype, length + 64)
-    for span in k.spans(-(-length // 64) * 64, lanes=4 * k.target.lanes):
+    for span in k.spans(dims.round_up(length, 64), lanes=4 * k.target.lanes):
         (row + span.start).store(element(k, fill[0], (), span))
     return row
 
@@ -296,7 +288,7 @@ def conv(k: Kernel) -> None:
     def left(group: Size, row: Size, place: Size) -> Iterator[tuple[Size, Pointer]]:
         image, *pixel = unflatten(row, pixels)
         few = math.prod(kernel) <= MOST_UNROLLED_TAPS
-        with grid(k, [] if few else kernel) as looped:
+        with k.grid([] if few else kernel) as looped:
             for tap in itertools.product(*map(range, kernel)) if few else [looped]:
                 source = [axis.source(i, j) for axis, i, j in zip(axes, pixel, tap, strict=True)]
                 pointer = k.at(x, image, *source, group * channels)

@@ -56,7 +56,7 @@ class Tile:
 
         def cost(tile: Tile) -> float:
             products, loads = tile.rows * tile.vectors, tile.rows + tile.vectors
-            padded = -(-max(columns, 1) // tile.width) * tile.width
+            padded = dims.round_up(max(columns, 1), tile.width)
             return padded * (max(products, loads * 1.2) + 0.1 * loads) / products
 
         return min(cls.choices(target, weights), key=cost)

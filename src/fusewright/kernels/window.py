@@ -19,7 +19,6 @@ from fusewright.ir.dims import Size
 from fusewright.ir.expr import Index, unflatten
 from fusewright.kernels.elements import element, finish
 from fusewright.kernels.kernel import Kernel, Span
-from fusewright.kernels.product import grid
 from fusewright.ops.reduction import extreme
 from fusewright.ops.window import Axis, window_axes
 
@@ -78,7 +77,7 @@ def _slide(
         for span in k.spans(channels, lanes=lanes):
             totals = [k.variable(k.constant(neutral, x.dtype, lanes)) for _ in range(pixels)]
             for interior in k.branches(clear):
-                with grid(k, [axis.taps for axis in outer]) as tap, ExitStack() as checks:
+                with k.grid([axis.taps for axis in outer]) as tap, ExitStack() as checks:
                     source = [
                         axis.source(i, j) for axis, i, j in zip(outer, place, tap, strict=True)
                     ]

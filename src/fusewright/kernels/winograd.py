@@ -16,7 +16,7 @@ from fusewright.ir.dims import Size
 from fusewright.ir.expr import Index, unflatten
 from fusewright.kernels.elements import prefetch_row
 from fusewright.kernels.kernel import THREADS, Kernel, share
-from fusewright.kernels.product import finish_tile, grid, panel_spans, tile_of
+from fusewright.kernels.product import finish_tile, panel_spans, tile_of
 from fusewright.kernels.tile import Tile
 from fusewright.kernels.winograd_transforms import both_axes, into_domain, out_of_domain
 from fusewright.ops.packed import cell_length
@@ -27,7 +27,7 @@ def block_patches(target: Target, tile: Tile, points: int, channels: int, filter
     """How many patches a task takes: what fits in cache, or more if filters must be streamed."""
     fitting = target.cache_bytes * 5 // 8 // (4 * points * (channels + tile.width))
     streamed = 4 * points * channels * filters > target.cache_bytes
-    return -(-min(max(fitting, 30 if streamed else 16), 60) // tile.rows) * tile.rows
+    return dims.round_up(min(max(fitting, 30 if streamed else 16), 60), tile.rows)
 
 
 class _Winograd:
@@ -41,7 +41,7 @@ class _Winograd:
         lanes, width = self.tile.lanes, self.tile.width
         self.most = block_patches(k.target, self.tile, self.points, self.channels, self.filters)
         self.cell = cell_length(self.tile.weights)
-        self.deep = -(-self.channels // (lanes * self.cell)) * lanes
+        self.deep = dims.round_up(self.channels, lanes * self.cell) // self.cell
         # Strides of an odd number of vectors spread over all sets of the cache.
         self.plane, self.sum_pitch = self.most * self.deep | lanes, self.points * width | lanes
         self.domain = k.scratch(self.tile.dtype, self.points * self.plane)
@@ -60,7 +60,7 @@ class _Winograd:
         needed = dims.ceildiv(patches, self.most)
         parts = dims.clamp(THREADS // dims.maximum(needed, 1), 1, panels)
         teams = dims.maximum(THREADS // parts, 1)
-        even = dims.minimum(dims.ceildiv(needed, teams) * teams, patches // self.tile.rows)
+        even = dims.minimum(dims.round_up(needed, teams), patches // self.tile.rows)
         blocks = dims.maximum(needed, even)
         block, part = k.task(blocks, parts)
         first, count = map(k.settle, share(patches, blocks, block))
@@ -127,7 +127,7 @@ class _Winograd:
         k, tile = self.k, self.tile
         _, height, width, _ = k.anchor.output.shape
         first_row = (image * height + y) * width + z
-        with grid(k, [self.tall, self.wide]) as (i, j):
+        with k.grid([self.tall, self.wide]) as (i, j):
             prefetch_row(k, first_row + i * width + j, column, tile.width)
         broken = self.transform_out(patch)
         if tile.dtype == F32:
@@ -163,10 +163,10 @@ class _Winograd:
 
     def directly(self, column: Size) -> None:
         k, tile = self.k, self.tile
-        with grid(k, [self.tall, self.wide]) as (i, j):
+        with k.grid([self.tall, self.wide]) as (i, j):
             for span in panel_spans(k, tile, column, self.filters):
                 total = k.variable(k.constant(0, F32, tile.lanes))
-                with grid(k, [3, 3, self.channels]) as (a, b, c):
+                with k.grid([3, 3, self.channels]) as (a, b, c):
                     pixel = (self.pixels + ((i + a) * self.side + j + b)).load_pointer(self.stored)
                     weights = span.load(k.at(self.taps, a * 3 + b, c, span.start))
                     total.set(fma((pixel + c).load(), weights, total.get()))

@@ -361,7 +361,7 @@ elementwise(
 )
 elementwise(
     "Cast",
-    lambda m, x, *, to: m.cast(x, to),
+    lambda m, x, *, to: m.cast(x, np.dtype(to)),
     lambda c, x, *, to: np.dtype(to),
     _cast_size,
     derivative=lambda m, dy, y, x, to: dy,

@@ -32,7 +32,7 @@ from fusewright.ir.graph import Value
 from fusewright.ir.guards import Checks
 from fusewright.ir.op import Array, DType, Type, define
 from fusewright.ops import adjoints, compose
-from fusewright.ops.compose import replaced as replaced
+from fusewright.ops.compose import replaced
 from fusewright.ops.elementwise import same_dtype
 
 INT64 = np.dtype(np.int64)

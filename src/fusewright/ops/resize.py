@@ -17,7 +17,7 @@ from fusewright.ir.graph import Value
 from fusewright.ir.guards import Checks
 from fusewright.ir.op import Array, Type, define
 from fusewright.ops import compose
-from fusewright.ops.movement import replaced
+from fusewright.ops.compose import replaced
 from fusewright.ops.numpy_math import is_float, precise
 
 PER_AXIS = ("shape", "scales", "regions")

@@ -12,8 +12,9 @@ from fusewright.ir.dims import Size
 from fusewright.ir.graph import Value
 from fusewright.ir.guards import Checks
 from fusewright.ir.op import Array, Type, define
+from fusewright.ops.compose import replaced
 from fusewright.ops.elementwise import same_dtype
-from fusewright.ops.movement import INT64, check_indices, replaced
+from fusewright.ops.movement import INT64, check_indices
 from fusewright.ops.numpy_math import precise
 
 _REDUCTIONS: dict[str, Any] = {

@@ -7,7 +7,7 @@ from fusewright.ir.builder import Builder
 from fusewright.ir.dims import Shape
 from fusewright.ir.graph import Value
 from fusewright.ir.op import define
-from fusewright.ops.movement import replaced
+from fusewright.ops.compose import replaced
 
 Pair = tuple[int, int]
 

@@ -180,6 +180,7 @@ class Trainable(Quantized):
 
         def make() -> Value:
             scale, zero = _weight_parameters(b, layer, weights)
+            assert scale.data is not None
             exact = layer.as_weights(balanced_filters(layer, self.plan.encodings[layer.x]))
             rest = np.clip(exact / scale.data - weights.integers, -0.45, 0.45)
             floats = b.constant((weights.integers + rest) * scale.data, np.float32, layer.w.name)

@@ -14,7 +14,7 @@ from fusewright.ir.rebuild import copy_node, rebuild, splice
 from fusewright.ops import compose
 from fusewright.ops.batch_norm import TRAINING, batch_moments, blend
 from fusewright.ops.quantization import STRAIGHT_THROUGH
-from fusewright.train import rounding
+from fusewright.train import dropout, rounding
 from fusewright.train.state import State
 from fusewright.train.weights import Weights, replace_constants
 
@@ -36,6 +36,7 @@ def for_training(b: Builder, weights: Weights, state: State) -> list[Value]:
         x: compose.cast(b, state.declare(x.name, x.data), x.dtype) for x in weights.parameters
     }
     steps: dict[Value, Value] = {}
+    draws = weights.names.claim("@draws")
 
     def step_for(x: Value, scale: Value, zero: Value) -> Value:
         if scale in levels:
@@ -48,11 +49,18 @@ def for_training(b: Builder, weights: Weights, state: State) -> list[Value]:
             steps[scale] = compose.cast(b, new[0], scale.dtype)
         return steps[scale]
 
+    def next_draw() -> Value:
+        last = state.updates.get(draws) or state.declare(draws, np.zeros(()))
+        state.updates[draws] = b.Add(last, 1)
+        return state.updates[draws]
+
     def visit(b: Builder, node: Node) -> Sequence[Value]:
         node = replace_constants(node, lifted)
         if node.op is STRAIGHT_THROUGH and node.inputs[1] in weights.statistics:
             x, scale, zero = node.inputs
             return b.ops(node.op, x, scale if zero.data is None else step_for(x, scale, zero), zero)
+        if (rate := dropout.rate_of(node)) is not None:
+            return dropout.dropped(b, node.inputs[0], rate, next_draw())[: len(node.outputs)]
         if node.op is not TRAINING:
             return copy_node(b, node)
         for running, batch in zip(node.inputs[3:], batch_moments(b, node.inputs[0]), strict=True):
@@ -65,7 +73,7 @@ def for_training(b: Builder, weights: Weights, state: State) -> list[Value]:
 
 
 def for_inference(weights: Weights, arrays: Mapping[str, Array]) -> Graph:
-    """The model with the values in `arrays`, and with running statistics in every BatchNorm."""
+    """The model with the values in `arrays`, running statistics in every BatchNorm, no Dropout."""
     levels = _levels(weights)
     trained = {
         x: Builder().constant(arrays[x.name].astype(x.dtype), name=x.name)
@@ -74,20 +82,23 @@ def for_inference(weights: Weights, arrays: Mapping[str, Array]) -> Graph:
     }
 
     def pair(b: Builder, x: Value, scale: Value, zero: Value) -> Value:
-        if scale in levels:
-            folding = Builder(fold=True)
-            w = folding.constant(rounding.constant_of(x))  # type: ignore[arg-type]
-            scale = replace(rounding.weight_step(folding, w, scale, levels[scale]), name=scale.name)
+        folding, data = Builder(fold=True), rounding.constant_of(x)
+        if data is not None and scale in levels:
+            step = rounding.weight_step(folding, folding.constant(data), scale, levels[scale])
+            scale = replace(step, name=scale.name)
         if x.data is not None and x.name in weights.integers:
             whole = rounding.constant_of(Builder().QuantizeLinear(x, scale, zero))
-            stored = b.constant(whole, name=weights.integers[x.name])  # type: ignore[arg-type]
-            return b.DequantizeLinear(stored, scale, zero)
+            assert whole is not None
+            return b.DequantizeLinear(b.constant(whole, name=weights.integers[x.name]), scale, zero)
         return b.DequantizeLinear(b.QuantizeLinear(x, scale, zero), scale, zero)
 
     def visit(b: Builder, node: Node) -> Sequence[Value]:
         node = replace_constants(node, trained)
         if node.op is STRAIGHT_THROUGH:
             return [pair(b, *node.inputs)]
+        if dropout.rate_of(node) is not None:
+            x = node.inputs[0]
+            return [x, compose.full(b, x.shape, 1, bool)][: len(node.outputs)]
         if node.op is not TRAINING:
             return copy_node(b, node)
         x, dtype = node.inputs[0], np.result_type(*(value.dtype for value in node.inputs))

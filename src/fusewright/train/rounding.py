@@ -19,8 +19,9 @@ MOVING_RATE = 0.9
 
 
 def _same(a: Value, b: Value) -> bool:
-    constants = a.data is not None and b.data is not None
-    return a is b or (constants and a.type == b.type and np.array_equal(a.data, b.data))  # type: ignore[arg-type]
+    if a.data is None or b.data is None:
+        return a is b
+    return a.type == b.type and np.array_equal(a.data, b.data)
 
 
 def open_pairs(graph: Graph) -> tuple[Graph, dict[Value, str]]:

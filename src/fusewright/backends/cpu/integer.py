@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fusewright.backends.cpu.packing import is_depthwise, packed_conv, packed_matmul
+from fusewright.backends.cpu.packing import packed_conv, packed_matmul
 from fusewright.backends.cpu.saturation import mostly_safe
 from fusewright.backends.cpu.support import is_native
 from fusewright.codegen.dot import I8, I16
@@ -19,6 +19,7 @@ from fusewright.codegen.vector import I32
 from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Node, Value
 from fusewright.ir.op import DType
+from fusewright.ops.packed import is_depthwise
 from fusewright.passes.patterns import op
 from fusewright.passes.pipeline import Context
 from fusewright.passes.quantized import is_byte
@@ -108,7 +109,7 @@ def integer_rules(target: Target) -> list[Rule]:
     @rule(op("conv_nhwc", "x", "w"))
     def narrow_conv(b: Builder, root: Node, x: Value, w: Value) -> Value | None:
         found = as_bytes(b, x) if x.dtype == I32 and is_native(root) else None
-        if found is None or is_depthwise(w, root.attrs):
+        if found is None or is_depthwise(w.shape, root.attrs["group"]):
             return None
         narrow = narrowed(b, w, I8)
         if narrow and found.zero.size == 1 and _usable(target, narrow, 1):

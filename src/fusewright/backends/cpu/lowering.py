@@ -15,7 +15,7 @@ from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.rebuild import inline
 from fusewright.ops.delegated import ENGINE
 from fusewright.ops.fused import is_group
-from fusewright.ops.packed import PACKED
+from fusewright.ops.packed import PACKED, is_depthwise
 from fusewright.passes.conv_transpose import by_phases
 from fusewright.passes.folding import COMMON_SUBEXPRESSIONS
 from fusewright.passes.layout import come_to_rest, windowed
@@ -54,7 +54,7 @@ def _packing_rules(target: Target) -> list[Rule]:
     def pack_conv(b: Builder, root: Node, x: Value, w: Value) -> Value | None:
         if not is_native(root):
             return None
-        if packing.is_depthwise(w, root.attrs):
+        if is_depthwise(w.shape, root.attrs["group"]):
             return packing.depthwise_conv(b, x, w, root.attrs)
         return packing.packed_conv(b, target, x, w, root.attrs)
 

@@ -54,10 +54,6 @@ def packed_matmul(b: Builder, target: Target, a: Value, w: Value, typical_column
     )
 
 
-def is_depthwise(w: Value, attrs: Mapping[str, Any]) -> bool:
-    return packed.is_depthwise(w.shape, attrs["group"])
-
-
 def packed_conv(
     b: Builder,
     target: Target,

@@ -7,7 +7,8 @@ import math
 import numpy as np
 from onnx import helper
 
-from fusewright.ops.movement import inverse, replaced
+from fusewright.ops.compose import replaced
+from fusewright.ops.movement import inverse
 from fusewright.scan.generator import surroundings
 from fusewright.scan.generator.draft import ANY, FIXED, Axis, Draft, Tensor, least
 from fusewright.scan.generator.operands import (

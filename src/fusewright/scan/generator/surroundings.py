@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fusewright.ops.movement import replaced
+from fusewright.ops.compose import replaced
 from fusewright.scan.generator.draft import ANY, FIXED, Axis, Draft, Length, Tensor, least, most
 from fusewright.scan.generator.operands import (
     broadcastable,
