@@ -11,7 +11,9 @@ from typing import Any
 from fusewright.backends.cpu.program import Program, Timing
 from fusewright.cli import terminal
 from fusewright.engine.engine import Engine
+from fusewright.ir.dims import Atom
 from fusewright.ir.graph import Node
+from fusewright.ops.evaluator import input_sizes
 from fusewright.ops.fused import is_group
 from fusewright.runtime.peak import peak_flops
 
@@ -70,6 +72,8 @@ class Profile:
     seconds: float
     peak: float
     """The float32 operations that this machine does in a second, on as many threads."""
+    sizes: Mapping[Atom, int]
+    """The lengths that the inputs' dynamic axes had."""
 
     def of_peak(self, kernels: Iterable[Kernel]) -> float:
         seconds, flops = _totals(kernels)
@@ -117,7 +121,8 @@ def take_profile(
     engine: Engine, inputs: Mapping[str, Any], threads: int, seconds: float = 1.0
 ) -> Profile:
     kernels = profile(engine, inputs, seconds)
-    return Profile(kernels, _totals(kernels)[0], peak_flops(threads))
+    sizes = input_sizes(engine.graph, engine._admission.admit(inputs), None)
+    return Profile(kernels, _totals(kernels)[0], peak_flops(threads), sizes)
 
 
 def show_profile(profile: Profile, top: int) -> None:

@@ -14,6 +14,8 @@ from fusewright.cli.report.lanes import Row, lay_out
 from fusewright.cli.report.markup import Content, Html, bar, name, note, shortened, tag
 from fusewright.cli.report.page import Section
 from fusewright.cli.terminal import counted, show_bytes, show_seconds
+from fusewright.ir import dims
+from fusewright.ir.dims import Atom
 from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.text import show_shape
 
@@ -56,7 +58,8 @@ def graph_section(
     content = (
         note(
             f"The {counted(len(loaded.nodes), 'node')} of the model became {count:,}, shown from "
-            "top to bottom in the order in which they run. Open one to see what it stands for.",
+            "top to bottom in the order in which they run. Open one to see what it stands for, "
+            "and its shape for any input.",
             f" Only the first {shown:,} are drawn." if shown < count else None,
         ),
         kinds_legend(graph.nodes),
@@ -93,7 +96,7 @@ def _steps(graph: Graph) -> tuple[list[_Step], list[list[int]]]:
 class _Drawing:
     def __init__(self, graph: Graph, profile: Profile | None, suspects: Collection[str]) -> None:
         self.profile, self.suspects = profile, set(suspects)
-        self.numbers = row_numbers(graph)
+        self.numbers, self.sizes = row_numbers(graph), profile.sizes if profile else {}
         self.kernels: Mapping[Node, Kernel] = (
             {k.node: k for k in profile.kernels} if profile and profile.seconds else {}
         )
@@ -102,19 +105,23 @@ class _Drawing:
     def item(self, step: _Step, row: Row, read: Sequence[_Step]) -> Html:
         if isinstance(step, _Port):
             label = tag("span.what", tag("b", step.role), " ", name(step.name))
-            return tag("li.port", _rails(row), tag("div.card", label, _types([step.value])))
+            return tag("li.port", _rails(row), tag("div.card", label, self._types([step.value])))
         guilty = not self.suspects.isdisjoint(step.names)
         names = model_names(step)
         summary = tag(
             "summary",
             tag("span.what", _chips(step), tag("span.chip.alarm", "at fault") if guilty else None),
             tag("span.origin", f"#{self.numbers[step]} ", name(names[0]) if names else None),
-            _types(step.outputs),
+            self._types(step.outputs),
             self._time(step),
         )
         card = tag("details.card", summary, tag("dl", self._details(step, read)))
         selector = f"li.{kind_of(step)}.{'guilty' * guilty}"
         return tag(selector, _rails(row), card, id=f"node-{self.numbers[step]}")
+
+    def _types(self, values: Sequence[Value]) -> Html:
+        text = shortened(", ".join(_type(value, self.sizes) for value in values))
+        return tag("span.type", text, title=text)
 
     def _time(self, node: Node) -> Html | None:
         if not self.kernels:
@@ -133,6 +140,7 @@ class _Drawing:
             "Computes": [part.op.name for part in parts(node)],
             "Contains": [f"{count} {op}" for op, count in inner.most_common()],
             "Reads": [self._link(step) for step in read],
+            "Gives": [shortened(_type(value, {})) for value in node.outputs],
             "Weights": [show_bytes(weights)] if weights else [],
             "Speed": self._speed(node),
         }
@@ -176,10 +184,13 @@ def _chips(node: Node) -> Iterator[Html]:
         yield tag("span.chip", f"+{len(others) - MOST_CHIPS}")
 
 
-def _types(values: Sequence[Value]) -> Html:
-    written = (f"{v.dtype}{show_shape(v.shape) if v.ranked else '[...]'}" for v in values)
-    text = shortened(", ".join(written))
-    return tag("span.type", text, title=text)
+def _type(value: Value, sizes: Mapping[Atom, int]) -> str:
+    """With the lengths of one run, as far as `sizes` tells them."""
+    shape = (
+        dims.evaluate(size, sizes) if sizes.keys() >= dims.symbols_of([size]) else size
+        for size in value.shape
+    )
+    return f"{value.dtype}{show_shape(shape) if value.ranked else '[...]'}"
 
 
 def _rails(row: Row) -> Html:

@@ -20,7 +20,7 @@ from fusewright.cli.report.markup import (
 )
 from fusewright.cli.report.page import Section
 from fusewright.cli.terminal import show_seconds
-from fusewright.ir.graph import Graph
+from fusewright.ir.graph import Graph, Node
 
 SLOWEST_SHOWN = 10
 HEADROOM, PAST_THE_PEAK = 1.12, 1.03
@@ -75,7 +75,7 @@ def _why_past_the_peak(profile: Profile) -> list[str]:
     return sorted({reason(k) for k in profile.kernels if profile.of_peak([k]) > PAST_THE_PEAK})
 
 
-def _chart(profile: Profile, links: Mapping[object, str]) -> Html:
+def _chart(profile: Profile, links: Mapping[Node, str]) -> Html:
     top = HEADROOM * max(1, *(profile.of_peak([kernel]) for kernel in profile.kernels))
 
     def block(kernel: Kernel) -> Html:
