@@ -32,27 +32,43 @@ def read(folder, part):
     return (pixels[16:].reshape(-1, 1, 28, 28).astype(np.float32) - 73) / 90, labels[8:]
 
 
-def resnet(widths=(16, 32, 64)):
-    """Any ONNX or Paddle file would do as well. This one is built in place."""
-    b, random = Builder(), np.random.default_rng(0)
+class Network:
+    """Any ONNX or Paddle file would do for training. These models are built in place."""
 
-    def layer(name, x, filters, taps=3, stride=1):
-        shape = filters, x.shape[1], taps, taps
-        w = b.constant(random.normal(0, np.prod(shape[1:]) ** -0.5, shape), np.float32, f"{name}.w")
-        y = b.Conv(x, w, group=1, strides=[stride] * 2, dilations=[1, 1], pads=[taps // 2] * 4)
+    def __init__(self):
+        self.b, self.random = Builder(), np.random.default_rng(0)
+        self.input = self.b.input("x", np.float32, ["n", 1, 28, 28])
+
+    def constant(self, name, values):
+        return self.b.constant(values, np.float32, name)
+
+    def conv_bn(self, name, x, filters, taps=3, stride=1, group=1):
+        b, shape = self.b, (filters, x.shape[1] // group, taps, taps)
+        b.names = (name,)
+        w = self.constant(f"{name}.w", self.random.normal(0, np.prod(shape[1:]) ** -0.5, shape))
+        y = b.Conv(x, w, group=group, strides=[stride] * 2, dilations=[1, 1], pads=[taps // 2] * 4)
         starts = {"gamma": 1, "beta": 0, "mean": 0, "var": 1}.items()
-        vectors = (b.constant([n] * filters, np.float32, f"{name}.{key}") for key, n in starts)
+        vectors = (self.constant(f"{name}.{key}", [start] * filters) for key, start in starts)
         return b.BatchNormalization(y, *vectors, epsilon=1e-5)
 
-    x = b.Relu(layer("stem", b.input("x", np.float32, ["n", 1, 28, 28]), widths[0]))
-    for number, width in enumerate(widths):
-        name, stride = f"unit{number}", 2 if number else 1
-        y = layer(f"{name}.b", b.Relu(layer(f"{name}.a", x, width, stride=stride)), width)
-        x = b.Relu(b.Add(y, layer(f"{name}.shortcut", x, width, 1, stride) if number else x))
-    features = b.Reshape(b.ReduceMean(x, axes=[2, 3]), shape=x.shape[:2])
-    w = b.constant(random.normal(0, 0.1, (widths[-1], 10)), np.float32, "head.w")
-    bias = b.constant(np.zeros(10), np.float32, "head.bias")
-    return b.finish({"logits": b.Add(b.MatMul(features, w), bias)})
+    def classify(self, x):
+        b = self.b
+        b.names = ("head",)
+        features = b.Reshape(b.ReduceMean(x, axes=[2, 3]), shape=x.shape[:2])
+        w = self.constant("head.w", self.random.normal(0, 0.1, (x.shape[1], 10)))
+        bias = self.constant("head.bias", np.zeros(10))
+        return b.finish({"logits": b.Add(b.MatMul(features, w), bias)})
+
+
+def resnet():
+    net = Network()
+    x = net.b.Relu(net.conv_bn("stem", net.input, 16))
+    for name, width, stride in (("unit1", 16, 1), ("unit2", 32, 2), ("unit3", 64, 2)):
+        y = net.b.Relu(net.conv_bn(f"{name}.a", x, width, stride=stride))
+        y = net.conv_bn(f"{name}.b", y, width)
+        shortcut = x if stride == 1 else net.conv_bn(f"{name}.shortcut", x, width, 1, stride)
+        x = net.b.Relu(net.b.Add(y, shortcut))
+    return net.classify(x)
 
 
 def accuracy(model, images, labels):
@@ -62,7 +78,7 @@ def accuracy(model, images, labels):
     return (classes == labels).mean()
 
 
-def train(images, labels, epochs):
+def train(model, images, labels, epochs):
     batches = len(images) // BATCH
     steps = epochs * batches
 
@@ -71,7 +87,7 @@ def train(images, labels, epochs):
 
     optimizer = fw.train.SGD(lr=rate, momentum=0.9, weight_decay=5e-4)
     trainer = fw.train.Trainer(
-        resnet(), loss="cross_entropy", optimizer=optimizer, batch_statistics=True
+        model, loss="cross_entropy", optimizer=optimizer, batch_statistics=True
     )
     random = np.random.default_rng(1)
     with Progress() as bar:
@@ -91,7 +107,7 @@ def main():
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--output", default="fashion.onnx")
     given, began = parser.parse_args(), time.perf_counter()
-    model = train(*read(given.data, "train"), given.epochs)
+    model = train(resnet(), *read(given.data, "train"), given.epochs)
     fw.save(model, given.output)
     right = accuracy(model, *read(given.data, "t10k"))
     print(f"Test accuracy {right:.2%} after {time.perf_counter() - began:.0f} s.")

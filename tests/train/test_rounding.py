@@ -19,13 +19,15 @@ def test_one_step_by_hand(moving):
     w1, w2, target = (np.float32(random.normal(size=s)) for s in ((4, 4), (4, 3), (4, 3)))
     hidden = b.Mul(b.input("x", np.float32, [4, 4]), b.constant(w1, name="w1"))
     hidden.name = "hidden"
-    model = fw.quant.insert_qdq(b.finish(b.MatMul(hidden, b.constant(w2, name="w2"))))
+    model = fw.quant.insert_qdq(
+        b.finish(b.MatMul(hidden, b.constant(w2, name="w2"))), weight_bits=4
+    )
     frozen = [] if moving else ["hidden@scale"]
     trainer = fw.train.Trainer(model, loss="mse", optimizer=fw.train.SGD(1), frozen=frozen)
     loss = trainer.step({"x": np.ones((4, 4), np.float32)}, target)
 
     step = ((0.9 + abs(w1).max()) / 1.9 if moving else 1) / 127
-    x, w = rounded(w1, step), rounded(w2, abs(w2).max(0) / 127)
+    x, w = rounded(w1, step), rounded(w2, abs(w2).max(0) / 7)
     dy, passes = 2 * (x @ w - target) / target.size, abs(w1 / step + 0.5) <= 128
     assert passes.any() and not passes.all()
     assert loss == pytest.approx(np.mean((x @ w - target) ** 2), rel=1e-5)
@@ -33,7 +35,7 @@ def test_one_step_by_hand(moving):
     np.testing.assert_allclose(new := trainer.parameters["w2"], w2 - x.T @ dy, atol=1e-5)
     steps = fw.quant.scales(trainer.export())
     assert steps["hidden"] == pytest.approx(step)
-    np.testing.assert_allclose(steps["w2"], abs(new).max(0) / 127, 1e-6)
+    np.testing.assert_allclose(steps["w2"], abs(new).max(0) / 7, 1e-6)
 
 
 def test_stored_integers_train_and_stay_integers():

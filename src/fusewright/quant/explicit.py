@@ -18,7 +18,7 @@ from fusewright.ir.rebuild import copy_node
 from fusewright.ops import compose
 from fusewright.ops.quantization import SMALLEST_STEP
 from fusewright.quant.layers import Layer, find_layers, prepare, rewire
-from fusewright.quant.pairs import LEVELS, pair, parameters, step_for
+from fusewright.quant.pairs import LEVELS, pair, parameters, step_for, top_level
 from fusewright.quant.samples import Sample, checked
 from fusewright.quant.statistics import Watcher, require_finite
 from fusewright.train.rounding import MOVING_RATE
@@ -32,24 +32,26 @@ def insert_qdq(
     activations: str = "moving_average_abs_max",
     scales: Mapping[str, ArrayLike] | None = None,
     data: Iterable[Sample] | None = None,
+    weight_bits: int = 8,
 ) -> Graph:
     """`model` with Q/DQ pairs before each Conv and MatMul that has constant weights.
 
     Weights stay float in storage, and get a step for each output channel from its largest
-    magnitude. An activation has one step. With "abs_max" that comes from its largest magnitude in
-    each run. With "moving_average_abs_max" it is stored: it comes from the moving average of that
-    magnitude over `data`, or is 1/127 without any. `scales` sets steps by tensor name.
+    magnitude and `weight_bits`. An activation has one step. With "abs_max" that comes from its
+    largest magnitude in each run. With "moving_average_abs_max" it is stored: it comes from the
+    moving average of that magnitude over `data`, or is 1/127 without any. `scales` sets steps by
+    tensor name.
     """
     if activations not in ACTIVATIONS:
         raise InputError(f"activations= takes one of {ACTIVATIONS}, not {activations!r}.")
     if activations == "abs_max" and data is not None:
         raise InputError('"abs_max" finds its steps in each run, and needs no data. Leave it out.')
-    graph = prepare(model)
+    coarser, graph = LEVELS / top_level(weight_bits), prepare(model)
     layers = {layer.node: layer for layer in find_layers(graph)}
     steps: dict[str, Array | None] = {}
     for layer in layers.values():
         steps[layer.x.name] = None if activations == "abs_max" else step_for(1)
-        steps[layer.w.name] = step_for(np.abs(layer.filters).max((2, 3)).ravel())
+        steps[layer.w.name] = step_for(np.abs(layer.filters).max((2, 3)).ravel() * coarser)
     if not isinstance(scales, Mapping | None):
         raise InputError(f"scales= takes a dict from tensor names to steps, not {scales!r}.")
     chosen = {name: _given_step(name, step, steps) for name, step in (scales or {}).items()}

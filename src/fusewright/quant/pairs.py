@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import numbers
 import re
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fusewright.errors import InputError
 from fusewright.formats import load
 from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Value
@@ -18,6 +20,13 @@ from fusewright.ops.quantization import SMALLEST_STEP
 
 LEVELS = 127
 """The largest magnitude that symmetric int8 quantization produces."""
+
+
+def top_level(bits: Any) -> int:
+    """The largest magnitude of symmetric weights that have this many bits."""
+    if not isinstance(bits, numbers.Integral) or not 2 <= int(bits) <= 8:
+        raise InputError(f"weight_bits must be a whole number from 2 to 8, not {bits!r}.")
+    return (1 << int(bits) - 1) - 1
 
 
 def step_for(peak: ArrayLike) -> Array:

@@ -23,6 +23,7 @@ from fusewright.quant.layers import (
     obstacle,
     prepare,
 )
+from fusewright.quant.pairs import top_level
 from fusewright.quant.ranges import DEFAULT_METHOD, METHODS
 from fusewright.quant.report import Budget, Choice, Report
 from fusewright.quant.samples import Progress, Sample, Spool, checked, silently
@@ -85,8 +86,7 @@ def quantize_with_report(
     tuning: Finetuning | None = None,
 ) -> tuple[Graph, Report]:
     _check_options(data, max_drop, metric, method)
-    if not isinstance(weight_bits, numbers.Integral) or not 2 <= weight_bits <= 8:
-        raise InputError(f"weight_bits must be a whole number from 2 to 8, not {weight_bits!r}.")
+    top = top_level(weight_bits)
     if tuning and data is None:
         raise InputError("Fine-tuning needs data to train on. Give some samples.")
     threads = thread_count(threads)
@@ -111,7 +111,7 @@ def quantize_with_report(
     reasons |= {y.node: "its input needs calibration data" for y in layers if y.x not in encodings}
     layers = [layer for layer in layers if layer.x in encodings]
     weights = {
-        layer: round_weights(layer, encodings[layer.x], weight_bits)
+        layer: round_weights(layer, encodings[layer.x], top)
         for layer in progress(layers, "Rounding weights")
     }
     plan, budget = Plan(graph, encodings, weights), None

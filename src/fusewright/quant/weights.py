@@ -31,13 +31,13 @@ def balanced_filters(layer: Layer, encoding: Encoding) -> Array:
     return np.asarray(filters * encoding.factors.reshape(len(filters), 1, -1, 1))
 
 
-def round_weights(layer: Layer, encoding: Encoding, bits: int = 8) -> Weights:
-    """Symmetric, with a step at which no two neighbours sum to more than 128 in magnitude.
+def round_weights(layer: Layer, encoding: Encoding, top: int = LEVELS) -> Weights:
+    """From -`top` to `top`, with a step at which no two neighbours sum to more than 128.
 
     Neighbours are input channels 2i and 2i + 1. x86 without VNNI adds their two products in 16
     bits, which then cannot saturate, in our kernels or in any other runtime's.
     """
-    filters, top = balanced_filters(layer, encoding), 2 ** (bits - 1) - 1
+    filters = balanced_filters(layer, encoding)
     group, outputs, channels, _ = filters.shape
     sums = np.add(*_neighbours(filters))
     single, double = (np.abs(part).max((2, 3), initial=0) for part in (filters, sums))
