@@ -8,7 +8,6 @@ from fusewright.ir.graph import Graph, Node
 from fusewright.ops.fused import FAMILIES
 from fusewright.passes.groups import (
     MAX_NODES,
-    is_pointwise,
     is_widening,
     keeps_rows,
     merge,
@@ -41,7 +40,8 @@ def _epilogue(graph: Graph, anchor: Node, order: dict[Node, int], free: set[Node
 
 def _epilogues(graph: Graph, context: Context) -> list[list[Node]]:
     order = {node: position for position, node in enumerate(graph.nodes)}
-    free = {node for node in graph.nodes if is_pointwise(node) and context.can_fuse(node)}
+    candidates = (node for node in graph.nodes if node.op.formula or node.op.name == "Reshape")
+    free = set(filter(context.can_fuse, candidates))
     groups = []
     for node in reversed(graph.nodes):
         if node.op.name in FAMILIES and context.can_fuse(node):
