@@ -141,15 +141,25 @@ STAGES = {
 """`cpu` is every pass that `fw.compile` runs before it writes kernels."""
 
 
-def seconds(stage, model, calls):
+def seconds(stage, source, calls):
     """The processor time of one call, as the mean of several."""
-    source = model if stage == "load" else fw.load(model)
     gc.collect()
     began = time.process_time()
     for _ in range(calls):
         STAGES[stage](source)
-    gc.collect()
     return (time.process_time() - began) / calls
+
+
+def one_round(stage, small, large):
+    """The small graph runs as long as the large one, half before it and half after, so that both
+    see the same state of the machine."""
+
+    def timed(model, calls):
+        return seconds(stage, model if stage == "load" else fw.load(model), calls)
+
+    half = LARGE // SMALL // 2
+    before, long, after = timed(small, half), timed(large, 1), timed(small, half)
+    return (before + after) / 2, long
 
 
 def main():
@@ -157,18 +167,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--graphs", nargs="+", choices=by_name, default=list(by_name))
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
-    parser.add_argument("--rounds", type=int, default=3, help="The least of these times counts.")
+    parser.add_argument("--rounds", type=int, default=3, help="The median ratio counts.")
     options = parser.parse_args()
     print(f"| Graph | Stage | {SMALL:,} nodes | {LARGE:,} nodes | Ratio |\n{'| --- ' * 5}|")
     worst = 0
     for name in options.graphs:
         small, large = (model_of(by_name[name], nodes) for nodes in (SMALL, LARGE))
         for stage in options.stages:
-            seconds(stage, model_of(by_name[name], 100), 1)  # Imports and caches.
-            rounds = [
-                (seconds(stage, small, 3), seconds(stage, large, 1)) for _ in range(options.rounds)
-            ]
-            short, long = map(min, zip(*rounds, strict=True))
+            fw.optimize(model_of(by_name[name], 100))  # Imports and caches.
+            rounds = [one_round(stage, small, large) for _ in range(options.rounds)]
+            short, long = sorted(rounds, key=lambda pair: pair[1] / pair[0])[len(rounds) // 2]
             worst = max(worst, long / short)
             print(
                 f"| {name} | {stage} | {short:.2f} s | {long:.2f} s | {long / short:.1f} |",

@@ -176,7 +176,7 @@ class Serving:
         """Resident memory over 2,000 runs of minilm at 1,000 shapes, after one at the largest"""
         script = """
             import fusewright as fw
-            engine = fw.load_engine(file)
+            engine = fw.compile(file)  # The system may drop the pages of a mapped file at any time.
             shapes = [(rows, length) for rows in range(1, 21) for length in range(1, 51)]
             engine.run(tokens(*shapes[-1]))
             before = megabytes("VmRSS")
@@ -184,7 +184,7 @@ class Serving:
                 engine.run(tokens(*shape))
             report(**{"MB before": before, "MB grown": megabytes("VmRSS") - before})
         """
-        yield run(script, self.saved("minilm"))
+        yield run(script, MODELS["minilm"].file(self.zoo))
 
     def dropping(self) -> Iterator[dict]:
         """Resident memory as resnet18 is compiled (no cache) or loaded, run and dropped"""

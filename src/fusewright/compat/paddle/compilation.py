@@ -18,7 +18,7 @@ from fusewright.backends.protocol import Backend
 from fusewright.compat.paddle.config import PrecisionType, Settings
 from fusewright.compat.paddle.passes import default_passes
 from fusewright.compat.paddle.shape_ranges import Collector, read_ranges
-from fusewright.engine.compiler import compile_through, prepare_graph, thread_count
+from fusewright.engine.compiler import compile_through, prepare_graph
 from fusewright.engine.engine import Engine
 from fusewright.engine.shapes import Range
 from fusewright.errors import FusewrightError, InputError, ModelError, UnsupportedError
@@ -30,7 +30,7 @@ from fusewright.ir.op import Array
 from fusewright.ops.evaluator import check_guards, input_sizes
 from fusewright.passes.pipeline import Context
 from fusewright.runtime.cache import Cache
-from fusewright.runtime.pool import default_threads
+from fusewright.runtime.pool import default_threads, thread_count
 
 RANGES_FILE = "shape_range_info.pbtxt"
 
