@@ -7,27 +7,16 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from typer.testing import CliRunner
 
 import fusewright as fw
 from fusewright.backends import BACKENDS
 from fusewright.backends.reference import ReferenceBackend
-from fusewright.cli import app
 from tests.backends.test_peers import needs
+from tests.cli.support import call, report
 from tests.formats.models import parse
 
 COMMANDS = ["inspect", "run", "bench", "optimize"]
 QUICK = ["--seconds", "0"]
-
-
-def call(*arguments, status=0):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
-
-
-def report(*arguments, status=0):
-    return json.loads(call(*arguments, "--json", status=status).stdout)
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ import onnx
 import pytest
 from PIL import Image
 
-from tests.cli.test_commands import call, report
+from tests.cli.support import call, report
 from tests.formats.models import parse
 
 RUN = ["run", "m.onnx", "-b", "reference"]

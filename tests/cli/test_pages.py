@@ -17,7 +17,8 @@ from fusewright.backends.reference import ReferenceBackend
 from fusewright.cli.report.lanes import MOST_LANES, lay_out
 from fusewright.quant.layer_errors import measure_errors
 from tests.backends.test_peers import needs
-from tests.cli.test_commands import QUICK, call, report
+from tests.cli.support import call, report
+from tests.cli.test_commands import QUICK
 
 HOSTILE = "\"'></style></title><script>alert(1)</script><img src=x>&amp;\x1b\u202e"
 AS_TEXT = HOSTILE[:-2] + r"\x1b\u202e"
@@ -77,7 +78,7 @@ def test_a_page_is_whole_fetches_nothing_and_keeps_names_as_text(command, sectio
     assert report(command, model, *COMMANDS[command], "--html", "r.html")["ok"]
     page = Page("r.html")
     assert sections | {"kernels", "graph", "node-1"} <= page.ids
-    assert model in page.text and "peak: " in page.text
+    assert model in page.text and "peak: " in page.text and "float32[1, 32]" in page.text
     assert all(AS_TEXT + name in page.text for name in ("x", "y", "n", "first", "second"))
     assert "url(" not in page.text and "@import" not in page.text
     for tag, attrs in page.elements:

@@ -14,7 +14,7 @@ import fusewright as fw
 from fusewright.cli.datasets import list_files, read_samples
 from fusewright.cli.inputs import read_inputs
 from fusewright.extend import Builder
-from tests.cli.test_commands import call, report
+from tests.cli.support import call, report
 from tests.formats.models import parse
 
 MODEL = "мои модели/模型 1.ONNX"

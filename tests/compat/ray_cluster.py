@@ -3,16 +3,16 @@
 import json
 import os
 import signal
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import ray
-from typer.testing import CliRunner
 
 import fusewright as fw
-from fusewright.cli import app
 from fusewright.compat.ray import BatchPredictor, cluster, tasks
+from tests.cli.support import call
 from tests.docs.examples import ROOT, run_page
 
 HERE = Path.cwd()
@@ -32,11 +32,7 @@ def check_the_instance():
 
 
 def check_the_command():
-    def run(*arguments, status=0):
-        words = ["run", "m.onnx", "-i", "inputs", "--json", *arguments]
-        result = CliRunner().invoke(app, words, catch_exceptions=False)
-        assert result.exit_code == status, result.output
-        return result
+    run = partial(call, "run", "m.onnx", "-i", "inputs", "--json")
 
     def dying(shipment, feed, run=tasks._run):
         if len(feed["x"]) == FILES // 2:

@@ -14,7 +14,7 @@ import pytest
 import fusewright as fw
 from fusewright.compat.ray import BatchPredictor
 from tests.backends.test_peers import needs
-from tests.cli.test_commands import call
+from tests.cli.support import call
 from tests.docs.examples import ROOT
 from tests.formats.models import parse
 
@@ -45,7 +45,7 @@ def test_no_row_is_lost_or_doubled_when_workers_are_killed():
     command = [*own_network(), sys.executable, Path(__file__).with_name("ray_cluster.py")]
     with tempfile.TemporaryDirectory() as home:  # Ray's sockets need a short path.
         settings = os.environ | {"HOME": home, "RAY_TMPDIR": home, "PYTHONPATH": str(ROOT)}
-        done = subprocess.run(command, env=settings, capture_output=True, text=True, timeout=400)
+        done = subprocess.run(command, env=settings, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr[-4000:]
     assert {"task killed", "actor killed"} <= set(os.listdir())
 

@@ -138,12 +138,12 @@ def forgotten_epsilon(patch):
 
 @fault("common_subexpressions.test_near_misses_stay_as_they_are", in_pass="common_subexpressions")
 def attributes_not_compared(patch):
-    identity = folding._identity
+    identity = folding.identity
 
     def blind(thing):
         return 0 if isinstance(thing, float) else identity(thing)
 
-    during(patch, "common_subexpressions", folding, "_identity", blind)
+    during(patch, "common_subexpressions", folding, "identity", blind)
 
 
 @fault("merge_projections.test_they_become_one_product", in_pass="merge_projections")

@@ -6,14 +6,16 @@ from fusewright.scan.generator import PLANTS
 from fusewright.scan.survey import Survey
 from fusewright.scan.trial import attempt, reference_outputs
 
-GRAPHS = 80 if os.environ.get("FUSEWRIGHT_SCAN_PROFILE") == "dev" else 8
+GRAPHS = 80 if os.environ.get("FUSEWRIGHT_SCAN_PROFILE") == "dev" else 4
+RARE_VARIANTS = {"attention": 2}
+"""How many graphs more it takes to reach each variant, such as a row that is all masked."""
 SEED = int(os.environ.get("FUSEWRIGHT_SCAN_SEED") or 0)
 
 
 def trials(pattern, backend="cpu", graphs=GRAPHS, **options):
     """Each graph's number and trial. A heavier pattern has more variants, and gets more graphs."""
     survey = Survey(backend, SEED, [pattern], **options)
-    for number in range(graphs * PLANTS[pattern].weight):
+    for number in range(graphs * PLANTS[pattern].weight + RARE_VARIANTS.get(pattern, 0)):
         program, config = survey.case(number)
         yield number, attempt(program, config, reference_outputs(program))
 

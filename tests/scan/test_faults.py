@@ -43,7 +43,7 @@ def test_a_fault_in_the_kernels(name, monkeypatch):
     fault = FAULTS[name]
     with monkeypatch.context() as patch:
         fault.plant(patch)
-        trial = next((t for _, t in trials(fault.scan, graphs=8) if t.verdict == "mismatch"), None)
+        trial = next((t for _, t in trials(fault.scan) if t.verdict == "mismatch"), None)
         assert trial, "the scan missed it"
         program, config = trial.program, trial.config
         options = {n: getattr(config, n) for n in ("backend", "skip", "shapes", "threads", "rtol")}

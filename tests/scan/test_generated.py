@@ -12,7 +12,7 @@ from fusewright.backends import OnnxRuntimeBackend
 from fusewright.engine.compiler import prepare_graph
 from fusewright.scan.generator import PLANTS
 from fusewright.scan.survey import Survey
-from tests.scan.generated import replay, trials
+from tests.scan.generated import GRAPHS, replay, trials
 
 INDEX = Path(__file__).parents[3] / "shared" / "cases" / "index.tsv"
 ONNX_RUNTIME_LACKS = {
@@ -20,6 +20,15 @@ ONNX_RUNTIME_LACKS = {
     "integer_product": "its MatMulInteger takes no zero point for each row",
     "casts": "it leaves out a rounding to float16 between two casts",
 }
+SLOW_TO_FIRE = [
+    "attention",
+    "no_ops",
+    "resizing",
+    "spelled_gelu",
+    "spelled_hard_swish",
+    "spelled_layer_norm",
+]
+"""The patterns that need the most graphs to fire all their rewrites. They are tried first."""
 
 
 @pytest.mark.parametrize("pattern", PLANTS)
@@ -36,9 +45,10 @@ def test_the_reader_and_the_reference_agree_with_another_engine(pattern):
     """Without this, a fault in the reader would be on both sides of every comparison."""
     pytest.importorskip("onnxruntime")
     exact_int8 = {"session.x64quantprecision": "1"}
-    plain = OnnxRuntimeBackend(graph_optimization="none", config=exact_int8)
+    level = "all" if pattern == "integer_conv" else "none"  # Exact sums take an optimization.
+    plain = OnnxRuntimeBackend(graph_optimization=level, config=exact_int8)
     verdicts = []
-    for number, trial in trials(pattern, plain):
+    for number, trial in trials(pattern, plain, graphs=2 * GRAPHS):
         declined = trial.verdict == "unsupported"
         assert declined or not trial.failed, (
             f"graph {number}: {trial.problem}\n{trial.program.graph}"
@@ -49,9 +59,9 @@ def test_the_reader_and_the_reference_agree_with_another_engine(pattern):
 
 def test_every_rewrite_has_a_pattern():
     survey = Survey()
-    surveys = [Survey(patterns=[pattern]) for pattern in PLANTS]
-    for number, source in itertools.product(range(40), surveys):
-        program, config = source.case(number)
+    likely = [*itertools.product(range(4), PLANTS), *itertools.product(range(40), SLOW_TO_FIRE)]
+    for number, pattern in dict.fromkeys([*likely, *itertools.product(range(40), PLANTS)]):
+        program, config = Survey(patterns=[pattern]).case(number)
         skip = ["channels_last"] * (number % 4 == 3)  # Lowering then does its work.
         _, context = prepare_graph(program.graph, config.backend, shapes=config.shapes, skip=skip)
         survey.fired += context.fired
