@@ -41,10 +41,17 @@ def fault(scan, **blame):
 
 
 def around_pass(patch, name, wrapper):
-    """Run `wrapper(run, graph, context)` in place of the pass."""
+    """Run `wrapper(run, graph, context)` in place of the pass, unless that is skipped.
+
+    Another pass may still borrow its code then, and is not the one under test.
+    """
     step = next(step for step in built_in_passes() if step.name == name)
     run = step.run
-    patch.setitem(vars(step), "run", lambda graph, context: wrapper(run, graph, context))
+
+    def faulty(graph, context):
+        return wrapper(run, graph, context) if step in context.passes else run(graph, context)
+
+    patch.setitem(vars(step), "run", faulty)
 
 
 def during(patch, name, owner, attribute, replacement):
