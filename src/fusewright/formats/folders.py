@@ -15,7 +15,7 @@ def files_in(folder: Path, suffix: str) -> list[Path]:
 
 def files_under(folder: Path, suffixes: Sequence[str]) -> list[Path]:
     """The files with these extensions in `folder` and below it, sorted."""
-    found = []
+    found: list[Path] = []
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
         found += filter(Path.is_file, _matching(Path(parent), names, suffixes))

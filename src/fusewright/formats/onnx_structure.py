@@ -36,7 +36,7 @@ def schema_of(domain: str, op_type: str, version: int) -> onnx.defs.OpSchema | N
 def check_attributes(node: onnx.NodeProto, version: int) -> None:
     """Raise a TypeError for an attribute that is of another type than the op's schema says."""
     schema = schema_of(domain_of(node), node.op_type, version) if node.attribute else None
-    declared = schema.attributes if schema else {}
+    declared: Mapping[str, Any] = schema.attributes if schema else {}
     for attribute in node.attribute:
         given = onnx.AttributeProto.AttributeType.Name(attribute.type)
         wanted = declared[attribute.name].type.name if attribute.name in declared else given
