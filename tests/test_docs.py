@@ -1,13 +1,13 @@
 """The examples of the README and the docs run. tests/docs/examples.py says how."""
 
+import multiprocessing
 import re
-import subprocess
-import sys
+from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
 
 import pytest
 
-from tests.docs.examples import ROOT, commands, examples
+from tests.docs.examples import ROOT, commands, examples, run_page
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 OPTIONAL = ("onnxruntime", "openvino", "rapidocr_onnxruntime", "torch")
@@ -19,8 +19,10 @@ def runnable(page):
 
 def run(page):
     """In a process of its own, since an example may define ops or replace modules."""
-    command = [sys.executable, "-m", "tests.docs.examples", page]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["pytest", "onnx", run_page.__module__])
+    with ProcessPoolExecutor(1, context) as process:
+        process.submit(run_page, page).result()
 
 
 @pytest.mark.parametrize("page", list(filter(runnable, PAGES)), ids=lambda page: page.name)
@@ -28,16 +30,15 @@ def test_the_examples_run(page):
     words = set(re.findall(r"\w+", " ".join(runnable(page)).lower()))
     if missing := [name for name in OPTIONAL if name in words and not find_spec(name)]:
         pytest.skip(f"{missing[0]} is not installed")
-    done = run(page)
-    assert done.returncode == 0, done.stdout[-1000:] + done.stderr
+    run(page)
 
 
 def test_a_broken_example_fails_at_its_line(tmp_path):
     (page := tmp_path / "page.md").write_text(
         "<!-- needs: gpu -->\n```python\n1 / 0\n```\n```sh\nfusewright run absent.onnx\n```\n"
     )
-    done = run(page)
-    assert done.returncode and "page.md:6: `run absent.onnx` exits with 2" in done.stderr
+    with pytest.raises(AssertionError, match=r"page\.md:6: `run absent\.onnx` exits with 2"):
+        run(page)
 
 
 def test_commands_are_found_wherever_they_stand():

@@ -79,6 +79,8 @@ def run_python(page, example, names):
 
 def run_page(page, have=()):
     page, main = Path(page).absolute(), ModuleType("__main__")
+    if "ray" not in have:
+        sys.modules["ray"] = None  # An example that would start it must say so.
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.chdir(folder),
@@ -103,5 +105,4 @@ def run_page(page, have=()):
 
 
 if __name__ == "__main__":
-    sys.modules["ray"] = None  # An example that would start it must say so.
     run_page(sys.argv[1])
