@@ -15,10 +15,10 @@ from fusewright import formats
 from fusewright.cli import datasets, images, options, terminal
 from fusewright.cli.report import HtmlFile, require_page_path
 from fusewright.cli.report.quantize import SAMPLES, quantize_page
+from fusewright.engine.engine import weight_bytes
 from fusewright.errors import InputError
 from fusewright.formats.atomic import require_writable
 from fusewright.formats.tensors import read_tensors
-from fusewright.ir.graph import Graph
 from fusewright.ir.op import Array
 from fusewright.quant.finetuning import EPOCHS, Finetuning
 from fusewright.quant.quantizer import quantize_with_report
@@ -135,7 +135,7 @@ def quantize(
             if output:
                 step(f"Writing {output}")
                 formats.save(result, output)
-            before, after = _weight_bytes(graph), _weight_bytes(result)
+            before, after = weight_bytes(graph), weight_bytes(result)
             if html:
                 spread = files[:: max(len(files) // SAMPLES, 1)]
                 some = list(islice(datasets.read_samples(graph, spread, reader), SAMPLES))
@@ -160,10 +160,6 @@ def quantize(
         terminal.say(f"Wrote {html}.")
     missing = "The model was not written." if html else "Nothing was written."
     terminal.say(f"Wrote {output}." if output else f"{missing} Name a file with -o.")
-
-
-def _weight_bytes(graph: Graph) -> int:
-    return sum(value.data.nbytes for value in graph.constants if value.data is not None)
 
 
 def _load_labels(path: Path) -> Array:

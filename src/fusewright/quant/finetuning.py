@@ -31,8 +31,7 @@ from fusewright.train.rounding import constant_of
 from fusewright.train.trainer import Trainer
 
 EPOCHS = 3
-RATE_IN_STEPS = 0.02
-"""By default, one update moves a weight by about this share of the typical step between levels."""
+RATE = 0.08
 WARM_UP = 20
 _JOINED = "@outputs"
 
@@ -84,8 +83,7 @@ class Finetuner:
 
     def __call__(self, plan: Plan, layers: Collection[Layer]) -> Graph:
         student, epochs = Trainable(plan, layers), self._options.epochs
-        typical = np.median(np.concatenate([plan.weights[layer].steps for layer in layers]))
-        lr = RATE_IN_STEPS * float(typical) if self._options.lr is None else self._options.lr
+        lr = _default_rate(plan, layers) if self._options.lr is None else self._options.lr
         updates = epochs * len(self._batches.grouped(self._training))
         warm_up = min(WARM_UP, updates // 4 + 1)
 
@@ -136,6 +134,16 @@ class Finetuner:
             inputs, labels = self._example(group)
             total += len(group) * engine.run({**inputs, _JOINED: loss.admit(labels)[1]})["loss"]
         return float(total / len(self._held_out))
+
+
+def _default_rate(plan: Plan, layers: Collection[Layer]) -> float:
+    """At this rate, an update changes a layer's result by a fixed share of its rounding error.
+
+    AdamW moves each of a sum's n weights by about the rate, and together; their rounding errors
+    are independent, and add up to the square root of n steps.
+    """
+    each = [plan.weights[layer].steps / math.sqrt(layer.filters[0, 0].size) for layer in layers]
+    return RATE * float(np.median(np.concatenate(each)))
 
 
 def _gains(graph: Graph, sample: Sample, threads: int | None) -> dict[str, float]:
