@@ -9,13 +9,17 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from fusewright.ir import dims
 from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Value
-from fusewright.ir.op import define
+from fusewright.ir.guards import Checks
+from fusewright.ir.op import DType, define
 from fusewright.ops import compose
 from fusewright.ops.compose import replaced
 from fusewright.ops.elementwise import elementwise
+from fusewright.ops.numpy_math import is_float
 from fusewright.ops.terms import Ops, terms
 from fusewright.ops.window_gradients import to_first, to_last
 
@@ -69,11 +73,19 @@ def _expand_scale_bias(b: Builder, x: Value, scale: Value, bias: Value) -> Value
     return compose.cast(b, b.Add(b.Mul(compose.widen(b, x), scale), bias), x.dtype)
 
 
+def _scaled_type(c: Checks, x: Value, scale: Value, bias: Value) -> DType:
+    wide = np.float64 if x.dtype == np.float64 else np.float32
+    c.require(is_float(x.dtype), "its input must be floats")
+    c.require(scale.dtype == bias.dtype == wide, "its scale and bias must have 32 bits or more")
+    return x.dtype
+
+
 SCALE_BIAS = elementwise(
     "scale_bias",
     lambda m, x, scale, bias: x * scale + bias,
-    lambda c, x, scale, bias: x.dtype,
+    _scaled_type,
     expand=_expand_scale_bias,
+    reference=None,  # As in its expansion, the product is rounded and may overflow.
 )
 
 

@@ -85,10 +85,9 @@ def elementwise(
     return define(
         name,
         infer=infer,
-        reference=reference,
         formula=formula,
         symbolic=symbolic if on_sizes else None,
-        **rules,
+        **{"reference": reference} | rules,
     )
 
 

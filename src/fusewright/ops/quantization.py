@@ -45,6 +45,11 @@ elementwise("QuantizeLinear", _quantize, _quantized)
 elementwise("DequantizeLinear", _dequantize, _dequantized, folding="never")
 
 
+def _rounded_type(c: Checks, x: Value, scale: Value, zero: Value) -> DType:
+    _quantized(c, x, scale, zero)
+    return x.dtype
+
+
 def _rounded(m: Any, x: Any, scale: Any, zero: Any) -> Any:
     return _dequantize(m, _quantize(m, x, scale, zero), scale, zero)
 
@@ -58,7 +63,7 @@ def _straight_through(m: Ops, dy: Term, y: Term, x: Term, scale: Term, zero: Ter
 STRAIGHT_THROUGH = elementwise(
     "straight_through",
     _rounded,
-    lambda c, x, scale, zero: same_dtype(c, x, scale),
+    _rounded_type,
     derivative=_straight_through,
     expand=lambda b, x, *step: b.DequantizeLinear(b.QuantizeLinear(x, *step), *step),
 )
