@@ -1,10 +1,14 @@
 import functools
 import gc
 import hashlib
+import os
 
 import pytest
 
 from fusewright.codegen.object_code import Module
+
+THOROUGH = os.environ.get("FUSEWRIGHT_SCAN_PROFILE") == "dev"
+"""Whether to run all cases of the large families, and not a fixed sample."""
 
 
 def pytest_collection_finish():

@@ -11,6 +11,7 @@ from onnx import helper
 import fusewright as fw
 from fusewright.compat import onnx_backend
 from tests.compat.node_cases import all_cases, arrays, is_ordinary
+from tests.conftest import THOROUGH
 from tests.formats.models import parse
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
@@ -31,9 +32,20 @@ def outcome(case):
     return "fallback" if "onnx_reference" in str(graph) else "own"
 
 
+def sampled(cases):
+    """Six cases of each op and every fourth beyond, but an eighth of those that spell an op out."""
+    seen = Counter()
+    for case in cases:
+        spelled_out = "_expanded" in case.name
+        seen[kind := spelled_out or case.model.graph.node[0].op_type] += 1
+        if seen[kind] <= 6 or seen[kind] % (8 if spelled_out else 4) == 0:
+            yield case
+
+
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_node_tests(shard):
-    cases = list(filter(is_ordinary, all_cases()))[shard::SHARDS]
+    ordinary = filter(is_ordinary, all_cases())
+    cases = list(ordinary if THOROUGH else sampled(ordinary))[shard::SHARDS]
     outcomes = {case.name: outcome(case) for case in cases}
     counts = Counter(outcomes.values())
     print(dict(counts))

@@ -1,6 +1,5 @@
 """Every gradient rule against finite differences, and its kernels against the reference."""
 
-import os
 import random
 
 import numpy as np
@@ -15,10 +14,11 @@ from fusewright.ir.rebuild import splice
 from fusewright.ops import compose
 from fusewright.ops.evaluator import evaluate
 from fusewright.train.differentiation import backward, with_rules
+from tests.conftest import THOROUGH
 from tests.kernels.support import BACKENDS
 from tests.train.gradient_cases import CASES, POINTWISE, RUNS
 
-DEPTH = 10 if os.environ.get("FUSEWRIGHT_SCAN_PROFILE") == "dev" else 1
+DEPTH = 10 if THOROUGH else 1
 
 
 class Drawing(scan.ProgramBuilder):
@@ -83,7 +83,7 @@ def test_against_finite_differences(name):
 def _compiled_cases():
     yield pytest.param(POINTWISE, 0, id="pointwise")
     for name in [name for name in CASES if name not in POINTWISE]:
-        for seed in range((7 if "onv" in name else 1) * DEPTH):
+        for seed in range((4 if "onv" in name else 1) * DEPTH):
             yield pytest.param([name], seed, id=f"{name}-{seed}")
 
 

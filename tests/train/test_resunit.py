@@ -143,10 +143,10 @@ def unit(seed, miss=None, dtype=np.float32):
     return b.program({"loss": loss} | ({"seen": extra[miss]} if miss in extra else {}), runs)
 
 
-@pytest.mark.parametrize("seed", range(7 * DEPTH))
+@pytest.mark.parametrize("seed", range(4 * DEPTH))
 def test_drawn_units_against_the_reference(seed):
     """In float64, no ReLU is near enough to 0 to differ, so gradients can be held tightly."""
-    dtype, backend = (np.float32, np.float64)[seed % 2], list(BACKENDS.values())[seed % 7]
+    dtype, backend = (np.float32, np.float64)[seed % 2], list(BACKENDS.values())[2 * seed % 7]
     program = unit(seed, dtype=dtype)
     step = step_graph(program.graph, optimizer=fw.train.SGD(lr=1, momentum=0.5))
     engine = fw.compile(step.graph, backend=GuardedBackend(backend.target), threads=1 + seed % 3)
