@@ -9,6 +9,7 @@ from fusewright import scan
 from fusewright.backends.cpu import CpuBackend
 from fusewright.backends.cpu.support import is_native
 from fusewright.codegen.targets import TARGETS
+from tests.conftest import THOROUGH
 from tests.kernels.guard_pages import GuardedBackend
 
 BACKENDS = {name: CpuBackend(target.on_this_machine()) for name, target in TARGETS.items()}
@@ -48,6 +49,8 @@ def scan_kernels(programs, *, uses=None, examples=24, skip=(), config=None, **op
             backend=Watching(backend.target), threads=threads, skip=skip, **config or {}
         )
 
+    if examples > 14 and not THOROUGH and "under_test" not in options:
+        examples = max(examples // 2, 14)  # Each target, on one thread and on several.
     scan.run(programs, configure, examples=examples, **options)
     assert uses is None or uses in seen
 
