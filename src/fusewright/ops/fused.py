@@ -47,6 +47,9 @@ def is_group(node: Node) -> bool:
     return node.op.expand is _expand_group
 
 
+PRODUCTS = ("Conv", "ConvTranspose", "MatMul")
+"""The ops of a model's layers: their second operand is usually its weights."""
+
 FAMILIES = {
     name: family
     for family, names in {

@@ -13,10 +13,11 @@ from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.op import Array
 from fusewright.ir.rebuild import copy_node
 from fusewright.ops import compose
+from fusewright.ops.fused import PRODUCTS
 from fusewright.ops.quantization import SMALLEST_STEP
 from fusewright.ops.simulated import CODES, OFF
 from fusewright.quant.calibration import Encoding
-from fusewright.quant.layers import PRODUCTS, Layer, readers, rewire
+from fusewright.quant.layers import Layer, readers, rewire
 from fusewright.quant.pairs import LEVELS, pair, parameters
 from fusewright.quant.simulation import settings, simulated_pair
 from fusewright.quant.weights import Weights, balanced_filters

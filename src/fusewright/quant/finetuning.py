@@ -17,9 +17,10 @@ from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.op import Array
 from fusewright.ir.rebuild import copy_node, rebuild
 from fusewright.ops import compose
+from fusewright.ops.fused import PRODUCTS
 from fusewright.quant.batches import Batches
 from fusewright.quant.conversion import Plan, Quantized, Trainable
-from fusewright.quant.layers import PRODUCTS, Layer
+from fusewright.quant.layers import Layer
 from fusewright.quant.report import Finetuned
 from fusewright.quant.samples import Progress, Sample
 from fusewright.quant.search import split

@@ -12,10 +12,12 @@ from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.op import Array
 from fusewright.ir.rebuild import copy_node, splice
+from fusewright.ops.fused import PRODUCTS
 from fusewright.ops.numpy_math import is_float
 from fusewright.passes import CLEAN_UP
-from fusewright.quant.layers import PRODUCTS, find_layers, layer_name, prepare
+from fusewright.quant.layers import find_layers, layer_name, prepare
 from fusewright.quant.samples import Sample
+from fusewright.train.extension import with_inputs_of
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,7 @@ def measure_errors(
     products = (node for node in floats.nodes if node.op.name in PRODUCTS)
     layers = {(biased.get(node) or node).output.name: layer_name(node) for node in products}
 
-    b = Builder()
-    for value in floats.inputs:
-        b.input(value.name, value.dtype, value.shape if value.ranked else None)
+    b = with_inputs_of(floats)
     exact, exact_outputs = _add_copy(b, floats, layers, {})
     rounded, rounded_outputs = _add_copy(b, quantized, layers, {})
     alone, _ = _add_copy(b, quantized, layers, exact)

@@ -15,12 +15,11 @@ from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.op import Array
 from fusewright.ir.rebuild import copy_node, inline, rebuild
-from fusewright.ops.fused import FAMILIES, is_group
+from fusewright.ops.fused import FAMILIES, PRODUCTS, is_group
 from fusewright.passes.folding import FOLD_CONSTANTS
 from fusewright.passes.pipeline import Context, Pass, run_passes
 from fusewright.train.weights import Names
 
-PRODUCTS = ("Conv", "ConvTranspose", "MatMul")
 QUANTIZED = "it is quantized already"
 
 Visit: TypeAlias = Callable[[Builder, Node, Node], Sequence[Value]]

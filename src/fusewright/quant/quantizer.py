@@ -10,12 +10,12 @@ from typing import Any
 from fusewright.engine.compiler import thread_count
 from fusewright.errors import InputError
 from fusewright.ir.graph import Graph, Node, Value
+from fusewright.ops.fused import PRODUCTS
 from fusewright.passes import CLEAN_UP
 from fusewright.quant.calibration import Encoding, calibrate
 from fusewright.quant.conversion import Plan, Quantized
 from fusewright.quant.finetuning import Finetuner, Finetuning
 from fusewright.quant.layers import (
-    PRODUCTS,
     QUANTIZED,
     Layer,
     find_layers,

@@ -16,7 +16,7 @@ from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.rebuild import copy_node, inline, rebuild
 from fusewright.ops.batch_norm import TRAINING
-from fusewright.ops.fused import FAMILIES, is_group
+from fusewright.ops.fused import FAMILIES, PRODUCTS, is_group
 from fusewright.ops.numpy_math import is_float
 from fusewright.ops.quantization import STRAIGHT_THROUGH
 from fusewright.train.rounding import open_pairs
@@ -24,7 +24,6 @@ from fusewright.train.rounding import open_pairs
 MOMENTUM = 0.9
 """That of a BatchNorm which the model does not have in training mode."""
 
-_PRODUCTS = ("Conv", "ConvTranspose", "MatMul")
 _WEIGHTS = {
     **dict.fromkeys(("Conv", "ConvTranspose", "LayerNormalization", "RMSNormalization"), (1, 2)),
     **dict.fromkeys(("BatchNormalization", TRAINING.name), (1, 2)),
@@ -65,7 +64,7 @@ def _stored(value: Value) -> Value | None:
 def _is_weight(node: Node, position: int) -> bool:
     if node.op.name == "Add":
         other = node.inputs[1 - position].node
-        return other is not None and other.op.name in _PRODUCTS
+        return other is not None and other.op.name in PRODUCTS
     return position in _WEIGHTS.get(node.op.name, ())
 
 

@@ -24,8 +24,7 @@ from fusewright.formats.paddle.converters.registry import (
 from fusewright.ir import dims
 from fusewright.ir.dims import Size
 from fusewright.ir.graph import Value
-from fusewright.ops import compose
-from fusewright.ops.compose import replaced
+from fusewright.ops import adjoints, compose
 
 _REDUCTIONS = {"assign": "none", "multiply": "mul", "amax": "max", "amin": "min"}
 
@@ -74,19 +73,6 @@ def _crop(b: Context, x: Value, shape: Given, offsets: Given = ()) -> Value:
     return b.Slice(x, starts=starts, steps=[1] * x.rank, shape=counts)
 
 
-def _spread(b: Context, part: Value, axis: int, start: Size, step: int, size: Size) -> Value:
-    """`part` at the places along `axis` that a slice takes it from, with zeros elsewhere."""
-    count, none = part.shape[axis], [0] * part.rank
-    if step < 0:
-        part, start, step = compose.flip(b, part, axis), start + (count - 1) * step, -step
-    if step > 1:
-        gaps = replaced(none, axis, 0, step - 1)
-        spaced = compose.pad(b, compose.unsqueeze(b, part, axis + 1), [0, *none], gaps)
-        part = compose.reshape(b, spaced, replaced(part.shape, axis, count * step))
-    rest = size - start - count * step
-    return compose.pad(b, part, replaced(none, axis, start), replaced(none, axis, rest))
-
-
 @converts("set_value")
 def _set_value(
     b: Context,
@@ -118,9 +104,9 @@ def _set_value(
     masks = []
     for axis in b.axes(axes, x.rank):
         place = region.node.attrs["starts"][axis], region.node.attrs["steps"][axis], x.shape[axis]
-        marked = _spread(b, compose.full(b, [region.shape[axis]], 1, np.int32), 0, *place)
+        marked = adjoints.spread(b, compose.full(b, [region.shape[axis]], 1, np.int32), 0, *place)
         masks.append(compose.along(b, b.Equal(marked, 1), axis, x.rank))
-        part = _spread(b, part, axis, *place) if part.rank else part
+        part = adjoints.spread(b, part, axis, *place) if part.rank else part
     return b.Where(functools.reduce(b.And, masks), part, x)
 
 
