@@ -28,7 +28,7 @@ scan (float[n, 5] a, float[n, 5] b, float[t, n, 5] xs, float[5, 5] w)
     [
         ("Sub(p, q)", "Identity(p2)", True),
         ("Mul(p, p2)", "Neg(q)", True),
-        ("Identity(p)", "Identity(p2)", False),
+        ("Identity(p)", "Identity(p2)", True),
     ],
 )
 def test_states_and_stacked_results(second_state, stacked, native):

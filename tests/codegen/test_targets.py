@@ -15,7 +15,7 @@ from fusewright.backends.cpu.codegen.function import Function
 from fusewright.backends.cpu.codegen.linking import link
 from fusewright.backends.cpu.codegen.object_code import Module
 from fusewright.backends.cpu.codegen.vector import F32
-from fusewright.backends.cpu.region import _Planner
+from fusewright.backends.cpu.layout import Planner
 from fusewright.backends.cpu.targets import TARGETS, best_target, current_target
 from fusewright.engine.compiler import lower
 from fusewright.engine.options import Options
@@ -81,8 +81,8 @@ def test_the_right_instructions_and_no_library_calls(name):
 START = """
 .globl _start
 _start:
-  ldr x0, =table; mov x1, {steps}; ldr x2, =bases; ldr x3, =scratch; mov x4, 0; mov x5, 0
-  mov x6, 1; mov x7, 0; bl dispatcher + {run}
+  ldr x0, =table; ldr x1, =end; ldr x2, =bases; ldr x3, =scratch; mov x4, 0; mov x5, 0
+  bl dispatcher + {run}
   mov x0, 1; ldr x1, =out0; ldr x2, ={size}; mov x8, 64; svc 0
   mov x0, 0; mov x8, 93; svc 0
 .balign 4096
@@ -92,8 +92,9 @@ kernels: .incbin "kernels"
 .data
 .balign 64
 table: .quad {table}
+end:
 bases: .quad status, weights, arena, {external}
-status: .skip 32
+status: .skip 64
 {blocks}
 """
 
@@ -106,7 +107,7 @@ def test_arm_code_runs_under_an_emulator(name, tmp_path):
     (region,) = schedule.stages
     code = region.code
     marks = {kernel: -(2**62) + start for kernel, start in code.kernels.starts.items()}
-    plan = _Planner(code.layout, marks, 1).plan((2,))
+    plan = Planner(code.layout, marks | {"stop": 0}, 1).plan((2,))
     symbols = {mark: f"kernels + {mark + 2**62}" for mark in marks.values()}
     images = {"kernels": code.kernels, "dispatcher": code.dispatcher}
     for label, image in images.items():
@@ -127,7 +128,6 @@ def test_arm_code_runs_under_an_emulator(name, tmp_path):
     (tmp_path / "start.s").write_text(
         START.format(
             size=sum(outputs.values()),
-            steps=len(code.layout.launches),
             run=images["dispatcher"].starts["run"],
             table=", ".join(str(symbols.get(cell, cell)) for cell in plan.table.tolist()),
             external=", ".join([*inputs, *outputs]),

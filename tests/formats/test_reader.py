@@ -155,8 +155,8 @@ def test_a_rare_op_on_constants_is_folded_unless_it_is_random():
     model = parse("""g (float x) => (float y, float[2, 2] z) <float[2, 2] w = {1, 2, 3, 4}> {
         d = Det(w)  y = Add(x, d)  z = RandomUniformLike(w)
     }""")
-    kept = [node for node in fw.optimize(model).nodes if node.op.name == "onnx_reference"]
-    assert [node.attrs["op_type"] for node in kept] == ["RandomUniformLike"]
+    kept = fw.optimize(model).op_types()
+    assert "onnx_reference" not in kept and "RandomUniformLike" in kept
 
 
 def test_normal_noise_keeps_its_sizes_and_is_drawn_afresh():

@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from fusewright.backends.bodies import fits_in_region, with_own_results
 from fusewright.backends.protocol import Backend
-from fusewright.ir.graph import Clone, Graph, Node, Value
+from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.op import Array, DType
+from fusewright.ops.control import is_control
 from fusewright.passes.pipeline import Context, run_passes
 from fusewright.runtime.runner import Body, Runner
 from fusewright.runtime.schedule import HOST, KernelInfo, LoadedRegion, Region, Residence, Schedule
@@ -26,6 +28,16 @@ class Stretch(NamedTuple):
     exported: list[Value]
     """The results that are read outside."""
 
+    @classmethod
+    def of_body(cls, body: Graph) -> Stretch:
+        return cls(True, list(body.nodes), [v for v in body.outputs.values() if v.node])
+
+    @property
+    def whole(self) -> list[Value]:
+        """The tensors that others read or write, and so are dense and of their own dtype."""
+        control = filter(is_control, self.nodes)
+        return [*self.exported, *(v for node in control for v in (*node.inputs, *node.outputs))]
+
 
 class NativeBackend(Backend):
     """A subclass compiles and loads regions. Any other node runs in NumPy between them."""
@@ -33,6 +45,8 @@ class NativeBackend(Backend):
     code_classes: tuple[type, ...] = (Schedule, Region, KernelInfo)
     """The dataclasses that a stored schedule may hold. A subclass adds those of its code."""
     residence: Residence = HOST
+    jumps = False
+    """Whether a region can hold branches and loops."""
     peak_format = "float32"
     """The numbers that `peak_flops` is measured with."""
 
@@ -89,25 +103,43 @@ class NativeBackend(Backend):
 
     def schedule_with_bodies(self, graph: Graph, context: Context) -> Schedule:
         """The compiled branches and loop bodies replace the given ones, whose weights can go."""
-        bodies: dict[Graph, Schedule] = {}
 
-        def compiled(body: Graph) -> Graph:
-            inner = self.schedule_with_bodies(through_passes(body, context), context)
-            bodies[inner.graph] = inner
-            return inner.graph
+        def lowered(graph: Graph) -> Graph:
+            return graph.with_bodies(
+                _has_own_bodies, lambda _, g: lowered(through_passes(g, context))
+            )
 
-        if control := {node for node in graph.nodes if node.op.reference and node.bodies}:
-            clone = Clone()
-            clone.extend(n.with_bodies(compiled) if n in control else n for n in graph.nodes)
-            graph = clone.finish(graph)
-        return replace(self.schedule(graph, context), bodies=bodies)
+        def inside(node: Node, body: Graph) -> Graph:
+            return with_own_results(node, body).with_bodies(is_control, inside)
 
-    def schedule(self, graph: Graph, context: Context) -> Schedule:
-        """Compile the regions of `graph`, and leave its nested graphs as they are."""
-        graph, weights = gather(graph, self._stored_constants(graph, context))
-        stretches = list(self._stretches(graph))
-        native = [stretch for stretch in stretches if stretch.native]
-        regions = iter(self.compile_regions(native, weights, context) if native else ())
+        def scheduled(graph: Graph) -> Schedule:
+            bodies: dict[Graph, Schedule] = {}
+
+            def compiled(node: Node, body: Graph) -> Graph:
+                if self.joins_region(node):
+                    return inside(node, body)
+                inner = scheduled(body)
+                bodies[inner.graph] = inner
+                return inner.graph
+
+            graph = graph.with_bodies(_has_own_bodies, compiled)
+            return replace(self.schedule(graph, context, self.joins_region), bodies=bodies)
+
+        return scheduled(lowered(graph))
+
+    def joins_region(self, node: Node) -> bool:
+        """`is_native`, or else a branch or a loop that is all kernels. Lower its bodies first."""
+        return fits_in_region(node, self.is_native) if self.jumps else self.is_native(node)
+
+    def schedule(
+        self, graph: Graph, context: Context, native: Callable[[Node], bool] | None = None
+    ) -> Schedule:
+        """Compile the regions of `graph`, which by default hold no branch or loop."""
+        native = native or self.is_native
+        graph, weights = gather(graph, self._stored_constants(graph, context, native), native)
+        stretches = list(_stretches(graph, native))
+        chosen = [stretch for stretch in stretches if stretch.native]
+        regions = iter(self.compile_regions(chosen, weights, context) if chosen else ())
         stages: list[Region | Node] = []
         for stretch in stretches:
             stages += [next(regions)] if stretch.native else stretch.nodes
@@ -115,23 +147,37 @@ class NativeBackend(Backend):
         typical = {atom: context.estimate(atom.dim) for atom in sorted(symbols)}
         return Schedule(tuple(stages), {}, graph, typical)
 
-    def _stretches(self, graph: Graph) -> Iterator[Stretch]:
-        for native, run in itertools.groupby(graph.nodes, self.is_native):
-            inside = set(nodes := list(run))
-            made = (value for node in nodes for value in node.outputs)
-            yield Stretch(native, nodes, [v for v in made if not inside.issuperset(graph.users[v])])
-
-    def _stored_constants(self, graph: Graph, context: Context) -> dict[Value, DType]:
+    def _stored_constants(
+        self, graph: Graph, context: Context, native: Callable[[Node], bool]
+    ) -> dict[Value, DType]:
         """Those that kernels read, in the order of use. One is narrow if all its readers agree."""
         stored: dict[Value, DType] = {}
         exact = set(graph.outputs.values())
-        for stretch in self._stretches(graph):
+        for stretch in (stretches := list(_stretches(graph, native))):
             constants = [v for node in stretch.nodes for v in node.inputs if v.data is not None]
             narrow = self.narrow_weights(stretch, context) if stretch.native else {}
             if stretch.native:
                 stored |= {value: narrow.get(value, value.dtype) for value in constants}
+                control = filter(is_control, stretch.nodes)
+                stretches += [Stretch.of_body(body) for node in control for body in node.bodies]
             exact.update(value for value in constants if value not in narrow)
         return stored | {value: value.dtype for value in exact & stored.keys()}
+
+
+def _has_own_bodies(node: Node) -> bool:
+    """Whether its bodies are graphs that it runs, and not the definition of a fused op."""
+    return bool(node.op.reference and node.bodies)
+
+
+def _stretches(graph: Graph, is_native: Callable[[Node], bool]) -> Iterator[Stretch]:
+    """Later sizes wait for a node that defines symbols, which are read off all its results."""
+    ends = itertools.accumulate([0, *(bool(node.defines) for node in graph.nodes)])
+    keys = {node: (is_native(node), end) for node, end in zip(graph.nodes, ends, strict=False)}
+    for (native, _), run in itertools.groupby(graph.nodes, keys.__getitem__):
+        inside = set(nodes := list(run))
+        made = ((value, node.defines) for node in nodes for value in node.outputs)
+        exported = [v for v, defines in made if defines or not inside.issuperset(graph.users[v])]
+        yield Stretch(native, nodes, exported)
 
 
 def through_passes(body: Graph, context: Context) -> Graph:

@@ -18,7 +18,7 @@ from fusewright.engine.compiler import lower
 from fusewright.engine.engine import TensorInfo, weight_bytes
 from fusewright.engine.models import load
 from fusewright.engine.options import Options
-from fusewright.ir.graph import Clone, Graph, Node, Value
+from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.text import show_shape
 from fusewright.measure.counts import all_nodes, bodies, op_counts
 from fusewright.measure.units import counted, show_bytes
@@ -94,12 +94,10 @@ def inspect(
 def _with_bodies_lowered(graph: Graph, context: Context) -> Graph:
     """`graph` with the passes run on its If and Loop bodies too, as a back end would run them."""
 
-    def lowered(body: Graph) -> Graph:
+    def lowered(node: Node, body: Graph) -> Graph:
         return _with_bodies_lowered(run_passes(body, context.passes, context), context)
 
-    clone = Clone()
-    clone.extend(node.with_bodies(lowered) if bodies(node) else node for node in graph.nodes)
-    return clone.finish(graph)
+    return graph.with_bodies(bodies, lowered)
 
 
 def _tensors(values: Mapping[str, Value]) -> list[dict[str, Any]]:
@@ -108,7 +106,7 @@ def _tensors(values: Mapping[str, Value]) -> list[dict[str, Any]]:
 
 def _not_native(graph: Graph, backend: NativeBackend, within: str = "") -> Iterator[dict[str, str]]:
     for node in graph.nodes:
-        if node.op is not ENGINE and not backend.is_native(node):
+        if node.op is not ENGINE and not backend.joins_region(node):
             name = node.names[0] if node.names else ""
             yield {"op": _op_name(node), "node": name, "within": within, "reason": _why(node)}
         for body in bodies(node):
@@ -124,6 +122,8 @@ def _op_name(node: Node) -> str:
 def _why(node: Node) -> str:
     if node.op.name == "onnx_reference":
         return "no core form: runs in onnx.reference"
+    if node.op.name == "onnx_numpy":
+        return "no core form: runs in NumPy"
     if bodies(node):
         return "control flow: Python steps through it, and its bodies are compiled"
     if node.op.specialize:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from collections.abc import Iterator, Mapping
@@ -38,7 +39,7 @@ def sample_inputs(graph: Graph, shapes: Shapes | None = None, seed: int = 0) -> 
     sizes = _valid_sizes(graph, guess_sizes(graph))
     random = np.random.default_rng(seed)
     return {
-        value.name: np.array(graph.defaults[value.name])
+        value.name: copy.copy(graph.defaults[value.name])
         if value.name in graph.defaults and value.name not in (shapes or {})
         else _elements(graph, value, sizes, random)
         for value in graph.inputs

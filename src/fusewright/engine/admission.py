@@ -41,7 +41,15 @@ class Admission:
         for value in self.graph.inputs:
             array = inputs[value.name]
             ready = type(array) is np.ndarray and array.dtype == value.dtype
-            arrays.append(array if ready else self._adopted(value, array))
+            array = array if ready else self._adopted(value, array)
+            if (
+                not value.shape
+                and value.ranked
+                and array.shape == (1,)
+                and type(array) is np.ndarray
+            ):
+                array = array.reshape(())
+            arrays.append(array)
         self._check_shapes(tuple([getattr(array, "shape", ()) for array in arrays]))
         return arrays
 

@@ -77,6 +77,14 @@ class Engine:
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """New arrays for the outputs, in the model's order. Threads may call this at once."""
         try:
+            return self._run(inputs)
+        except MemoryError as error:
+            raise InputError(
+                f"An input or a result is too large to copy ({error}). Use smaller inputs."
+            ) from None
+
+    def _run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        try:
             arrays = self._admission.admit(inputs)
         except InputError as refusal:
             try:

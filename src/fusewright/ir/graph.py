@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -117,7 +117,7 @@ class Graph:
     guards: tuple[Guard, ...] = ()
     metadata: Mapping[str, str] = field(default_factory=dict)
     defaults: Mapping[str, Array] = field(default_factory=dict)
-    """Values for the inputs that a caller may leave out."""
+    """Values for the inputs that a caller may leave out. That of an optional is None."""
     hints: Mapping[str, int] = field(default_factory=dict)
     """The sizes that the model's file suggests for dynamic axes, by the names of their symbols."""
 
@@ -166,6 +166,16 @@ class Graph:
         """A copy whose nodes read `others` in place of some constants, of the same types."""
         clone = Clone(others)
         clone.extend(self.nodes)
+        return clone.finish(self)
+
+    def with_bodies(
+        self, chosen: Callable[[Node], object], change: Callable[[Node, Graph], Graph]
+    ) -> Graph:
+        """This graph with the bodies of the `chosen` nodes changed, to others of the same types."""
+        if not (nodes := {node for node in self.nodes if chosen(node)}):
+            return self
+        clone = Clone()
+        clone.extend(n.with_bodies(partial(change, n)) if n in nodes else n for n in self.nodes)
         return clone.finish(self)
 
     def with_guards(self, guards: Iterable[Guard]) -> Graph:

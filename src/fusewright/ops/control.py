@@ -10,14 +10,18 @@ import numpy as np
 from fusewright.errors import InputError
 from fusewright.ir import dims
 from fusewright.ir.builder import Builder
-from fusewright.ir.dims import Atom, Shape
-from fusewright.ir.graph import Graph, Value
+from fusewright.ir.dims import Atom, Shape, Size
+from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.guards import Checks
 from fusewright.ir.limits import MAX_ROUNDS, LimitError
 from fusewright.ir.op import Array, Type, define
 from fusewright.ir.rebuild import splice
 
 Body = Callable[..., list[Any]]
+
+
+def is_control(node: Node) -> bool:
+    return node.op.name in ("If", "Loop", "Scan")
 
 
 def inner_symbols(body: Graph, outside: Sequence[Value] = ()) -> frozenset[Atom]:
@@ -83,10 +87,27 @@ def _loop_type(c: Checks, *inputs: Value, body: Graph, states: int, shapes: Any)
     """
     hidden = inner_symbols(body, inputs)
     carried, results = body.inputs[2 : 2 + states], list(body.outputs.values())[1 + states :]
+    count = fixed_rounds(inputs[0], inputs[1], body)
+
+    def stacked(row: Value) -> Shape:
+        rows = c.fresh() if count is None or dims.bounds(count)[1] > dims.MAX_SIZE else count
+        return (rows, *_visible(c, row.shape, hidden))
+
     return [Type(v.dtype, _visible(c, v.shape, hidden), v.ranked) for v in carried] + [
-        Type(v.dtype, (c.fresh(), *_visible(c, v.shape, hidden)) if v.ranked else (), v.ranked)
-        for v in results
+        Type(v.dtype, stacked(v) if v.ranked else (), v.ranked) for v in results
     ]
+
+
+def fixed_rounds(limit: Value, condition: Value, body: Graph) -> Size | None:
+    """How many rounds a Loop has, if that is known before it runs."""
+
+    def holds(value: Value) -> bool:
+        return value.known is not None and value.known.ravel().tolist() == [True]
+
+    going = next(iter(body.outputs.values()))
+    if limit.known is None or not (holds(condition) and (going is body.inputs[1] or holds(going))):
+        return None
+    return dims.maximum(limit.known.item(), 0)
 
 
 def _loop(limit: Array, going: Array, *others: Any, body: Body, states: int, shapes: Any) -> Any:

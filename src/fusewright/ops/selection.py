@@ -1,4 +1,4 @@
-"""Ops that search, sort, accumulate, scatter or draw at random. They run in NumPy."""
+"""Ops that search, sort, accumulate or scatter."""
 
 from __future__ import annotations
 
@@ -153,11 +153,3 @@ def _suppress(
 
 
 define("NonMaxSuppression", infer=_suppression_type, reference=_suppress)
-
-
-define(
-    "RandomNormalLike",
-    infer=lambda c, x: x.type,
-    reference=lambda x: np.random.default_rng().standard_normal(x.shape),
-    folding="random",
-)

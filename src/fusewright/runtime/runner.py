@@ -14,12 +14,12 @@ import numpy as np
 
 from fusewright.errors import IndexRangeError, ModelError
 from fusewright.ir import dims
+from fusewright.ir.builder import bind
 from fusewright.ir.dims import Atom
 from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.guards import Guard, GuardSet
 from fusewright.ir.text import show_shape
 from fusewright.ops.evaluator import Sizes, input_sizes, locate, run_node
-from fusewright.runtime.recurrence import run_scan
 from fusewright.runtime.schedule import (
     HOST,
     SHAPES_KEPT,
@@ -27,7 +27,6 @@ from fusewright.runtime.schedule import (
     KernelInfo,
     LoadedRegion,
     Region,
-    RepeatableRegion,
     Residence,
     Schedule,
 )
@@ -60,7 +59,7 @@ class _Guards:
 
 @dataclass(frozen=True)
 class _Stage:
-    """A region, or else one `node`."""
+    """A region, or else one `node`. A region's `node` is a last one that defines symbols."""
 
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
@@ -91,15 +90,18 @@ class Runner:
         defined_at = {atom: i for i, node in enumerate(graph.nodes) for atom in node.defines}
         due: dict[Node | None, list[Guard]] = {}
         for guard in graph.guards:
-            last = max((defined_at.get(atom, -1) for atom in guard.symbols), default=-1)
-            due.setdefault(graph.nodes[last] if last >= 0 else None, []).append(guard)
+            latest = max((defined_at.get(atom, -1) for atom in guard.symbols), default=-1)
+            due.setdefault(graph.nodes[latest] if latest >= 0 else None, []).append(guard)
         self._guards = _Guards(due[None]) if None in due else None
 
         for part in schedule.stages:
             if isinstance(part, Region):
                 region = load(part.code)
                 region.warm_up(tuple(schedule.typical.get(atom, 0) for atom in region.symbols))
-                self._stages.append(_Stage(part.inputs, part.outputs, region, part.kernels))
+                last = next((k.node for k in part.kernels[-1:] if k.node.defines), None)
+                guards = _Guards(due[last]) if last and last in due else None
+                stage = _Stage(part.inputs, part.outputs, region, part.kernels, last, guards)
+                self._stages.append(stage)
                 continue
             guards = _Guards(due[part]) if part in due else None
             self._stages.append(_Stage(part.inputs, part.outputs, node=part, guards=guards))
@@ -154,6 +156,10 @@ class Runner:
             gather = stage.kernels[bad.kernel].lookups[bad.lookup]
             error = IndexRangeError(bad.index, bad.size)
             raise locate(error, self.graph, gather, gather.inputs[1:]) from None
+        if stage.node:
+            bind(stage.node, results[-len(stage.node.outputs) :], sizes)
+        if stage.guards:
+            stage.guards(sizes)
         if timings is not None and seconds is not None:
             for info, elapsed in zip(stage.kernels, seconds, strict=True):
                 timings.append(Timing(info.node, True, elapsed, dims.evaluate(info.flops, sizes)))
@@ -165,40 +171,13 @@ class Runner:
         assert stage.node
         began = time.perf_counter()
         arrays = [np.asarray(x) if self.residence.holds(x) else x for x in arrays]
-        results = self._run_scan(stage.node, arrays, sizes)
-        native = results is not None
-        if results is None:
-            results = run_node(self.graph, stage.node, arrays, sizes, self._run_body)
+        results = run_node(self.graph, stage.node, arrays, sizes, self._run_body)
         if stage.guards:
             stage.guards(sizes)
         _check_types(stage.node, stage.outputs, results, sizes)
         if timings is not None:
-            timings.append(Timing(stage.node, native, time.perf_counter() - began, 0))
+            timings.append(Timing(stage.node, False, time.perf_counter() - began, 0))
         return results
-
-    def _run_scan(self, node: Node, arrays: list[Any], sizes: Sizes) -> list[Any] | None:
-        """The results of a Scan whose steps can run without Python in between."""
-        inner = self._bodies[node.attrs["body"]] if node.op.name == "Scan" else None
-        if not isinstance(inner, Runner) or len(inner._stages) != 1 or node.defines:
-            return None
-        (stage,), body = inner._stages, inner.graph
-        first, last = node.attrs["states"], node.attrs["states"] + node.attrs["sequences"]
-        results = list(body.outputs.values())
-        plain = all(value.ranked for value in node.inputs) and not any(
-            k.lookups for k in stage.kernels
-        )
-        whole = set(stage.outputs) == set(results) and len(arrays[first])
-        if not (plain and whole and isinstance(stage.region, RepeatableRegion)):
-            return None
-        one_step = [x[0, ...] if first <= i < last else x for i, x in enumerate(arrays)]
-        sizes = input_sizes(body, one_step, sizes)
-        if inner._guards:
-            inner._guards(sizes)
-        shapes = [tuple(dims.evaluate(n, sizes) for n in value.shape) for value in results[:first]]
-        if shapes != [x.shape for x in arrays[:first]]:
-            return None
-        tensors = (*stage.inputs, *stage.outputs)
-        return run_scan(node, body, stage.region, tensors, _dense(arrays), sizes)
 
     def _run_body(self, body: Graph, inputs: Sequence[Any], outer: Mapping[Atom, int]) -> list[Any]:
         prepared = self._bodies.get(body)
@@ -234,6 +213,7 @@ def _dense(arrays: Sequence[Any]) -> list[Any]:
 
 
 def _copied(result: Any) -> Any:
-    if isinstance(result, np.ndarray | dict):  # A map holds only numbers or strings.
-        return result.copy()
-    return list(map(_copied, result)) if isinstance(result, list) else copy.deepcopy(result)
+    """The maps of a sequence hold only numbers, and are made for the call."""
+    if isinstance(result, list):
+        return [item.copy() if isinstance(item, np.ndarray) else item for item in result]
+    return result.copy() if isinstance(result, np.ndarray) else copy.deepcopy(result)

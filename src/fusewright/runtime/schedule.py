@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 from fusewright.ir.dims import Atom, Size
 from fusewright.ir.graph import Graph, Node, Value
@@ -30,6 +30,7 @@ class Region:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     kernels: tuple[KernelInfo, ...]
+    """A branch or a loop counts as one. Only the last can define symbols."""
 
 
 @dataclass(frozen=True)
@@ -67,14 +68,6 @@ class LoadedRegion(Protocol):
 
     def warm_up(self, sizes: tuple[int, ...]) -> None:
         """Do now what would otherwise slow a first run at `sizes`."""
-
-
-@runtime_checkable
-class RepeatableRegion(LoadedRegion, Protocol):
-    """One that works on host memory in place, and so can run all the steps of a Scan."""
-
-    def repeat(self, addresses: Array, sizes: tuple[int, ...]) -> None:
-        """Run once for each row of `addresses`, which are those of the inputs and the outputs."""
 
 
 class Residence:

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from fusewright.ir import dims
-from fusewright.ir.graph import Clone, Graph, Value
+from fusewright.ir.graph import Clone, Graph, Node, Value
 from fusewright.ir.op import Array, DType
+from fusewright.ops.control import is_control
 from fusewright.runtime.memory import ALIGNMENT, allocate
 
 
-def gather(graph: Graph, stored: Mapping[Value, DType]) -> tuple[Graph, Array]:
+def gather(
+    graph: Graph, stored: Mapping[Value, DType], native: Callable[[Node], bool]
+) -> tuple[Graph, Array]:
     """A copy of `graph` in which the constants in `stored` are views of a block, and that block.
 
     They lie in the given order, so that the next layer's weights follow in memory. The data of
-    one that is stored in a narrower dtype than its own stays narrow: see `widened`.
+    one that is stored in a narrower dtype than its own stays narrow: see `widened`. The bodies of
+    `native` branches and loops read the same block.
     """
     offsets, end = {}, 0
     for value, dtype in stored.items():
@@ -28,7 +32,13 @@ def gather(graph: Graph, stored: Mapping[Value, DType]) -> tuple[Graph, Array]:
         home: Array = np.ndarray(dims.static(value.shape), stored[value], block, offset)
         home[...] = value.data
         moved[value] = _holding(value, home)
-    return graph.reading(moved), block
+
+    def reading(graph: Graph) -> Graph:
+        return graph.reading(moved).with_bodies(
+            lambda node: is_control(node) and native(node), lambda _, body: reading(body)
+        )
+
+    return reading(graph), block
 
 
 def widened(graph: Graph) -> Graph:

@@ -14,7 +14,7 @@ _ROUNDS = ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1))
 
 def rate_of(node: Node) -> float | None:
     """The share that `node` drops, if it is a Dropout with a fixed rate and mode."""
-    if node.op.name != "onnx_reference" or node.attrs["op_type"] != "Dropout":
+    if node.op.name != "onnx_numpy" or node.attrs["op_type"] != "Dropout":
         return None
     x, *settings = node.inputs
     known = [value.data.item() for value in settings if value.data is not None and value.size == 1]

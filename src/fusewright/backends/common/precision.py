@@ -99,6 +99,6 @@ def half_precision(
 def half_weights(stretch: Stretch, kernels: KernelRecords, precision: str) -> dict[Value, DType]:
     if (dtype := HALF_FORMATS.get(precision)) is None:
         return {}
-    storage = Storage(stretch.nodes, stretch.exported)
-    half = half_precision(storage, stretch.exported, kernels, dtype)
+    whole = stretch.whole
+    half = half_precision(Storage(stretch.nodes, whole), whole, kernels, dtype)
     return {value: dtype for value in half if value.data is not None}

@@ -37,6 +37,8 @@ class KernelRecord:
     """Whether it can compute its first operand and also store it for other readers."""
     finishes: bool = True
     """Whether it can apply elementwise nodes to its result as it stores it."""
+    updates: bool = False
+    """Whether its result may take the place of its first operand, which it then only changes."""
     flops: Callable[[Node], Size] = lambda node: 0
     """The floating-point operations of an anchor, counted by the op's plain definition."""
     half_operands: Literal["weights", "as_made", "never"] = "weights"

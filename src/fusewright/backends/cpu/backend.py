@@ -7,8 +7,9 @@ from dataclasses import asdict
 from typing import Any
 
 import fusewright.backends.cpu.ops  # noqa: F401  (A stored graph names them.)
+from fusewright.backends.cpu.layout import Guarded, Launch, Layout, Place
 from fusewright.backends.cpu.loader import Code
-from fusewright.backends.cpu.region import CpuRegion, Launch, Layout, Place, RegionCode
+from fusewright.backends.cpu.region import CpuRegion, RegionCode
 from fusewright.backends.cpu.targets import TARGETS, Target, current_target
 from fusewright.backends.native import NativeBackend, Stretch
 from fusewright.ir.graph import Node, Value
@@ -21,7 +22,8 @@ from fusewright.runtime.schedule import Region
 class CpuBackend(NativeBackend):
     name = "cpu"
     precisions = ("fp32", "fp16")
-    code_classes = (*NativeBackend.code_classes, RegionCode, Code, Layout, Launch, Place)
+    code_classes = (*NativeBackend.code_classes, RegionCode, Code, Layout, Launch, Place, Guarded)
+    jumps = True
 
     def __init__(self, target: Target | None = None) -> None:
         self.target = target or current_target()

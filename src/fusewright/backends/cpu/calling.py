@@ -4,7 +4,8 @@ A kernel is `void kernel(int64 *arguments, void **bases, int64 task, void *scrat
 of the tasks that it declared. A tensor takes two arguments, an index into `bases` and a byte
 offset, so the code holds no address and no dynamic size.
 
-A region is a table of launches, each (function, tasks, length in cells, arguments...).
+A region is a table of launches, each (function, tasks, length in cells, arguments...). They run in
+order, unless one of them asks through the `Status` for a jump or a stop.
 """
 
 from __future__ import annotations
@@ -22,13 +23,42 @@ LINE = 16
 
 
 class Base(IntEnum):
-    """The first entries of `bases`. The region's inputs follow, and then its outputs."""
+    """The first entries of `bases`. The region's inputs follow, then its outputs, and then the
+    rows that its loops are at."""
 
-    REPORT = 0
-    """Where a kernel reports a bad index: (its arguments, which lookup, index, size)."""
+    STATUS = 0
     WEIGHTS = 1
     ARENA = 2
     EXTERNAL = 3
+
+
+class Status(IntEnum):
+    """The cells through which the launches of one call steer it, and report to Python."""
+
+    STOPPED_BY = 0
+    """The address of the arguments of the launch that ended the walk early, or 0."""
+    LOOKUP = 1
+    INDEX = 2
+    SIZE = 3
+    """After a bad index: which of the kernel's lookups met it, and the length of the axis. After
+    a loop has paused: the number of its next round, and how many rounds it may have."""
+    JUMP = 4
+    """By how many cells the next launch lies beyond the one that follows in the table."""
+    BUDGET = 5
+    """The work that loops may do before they pause, so that Python can see a Ctrl-C."""
+    ROOM = 6
+    """The rows that the results of a loop of unknown length have so far."""
+    ROUNDS = 7
+    """How many rounds the loop had that ended last."""
+
+
+class Counter(IntEnum):
+    """The cells of one loop."""
+
+    ROUND = 0
+    LIMIT = 1
+    GOING = 2
+    """Its first byte is the loop's condition."""
 
 
 class Board(IntEnum):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from fusewright.backends.cpu.calling import THREADS
+from fusewright.backends.cpu.calling import THREADS, Base
 from fusewright.backends.cpu.codegen.linking import link
 from fusewright.backends.cpu.codegen.object_code import Module
 from fusewright.backends.cpu.codegen.vector import F32, fma
 from fusewright.backends.cpu.kernels.dispatch import dispatcher_code
 from fusewright.backends.cpu.kernels.kernel import Kernel
-from fusewright.backends.cpu.region import CpuRegion, Launch, Layout, RegionCode
+from fusewright.backends.cpu.layout import Launch, Layout
+from fusewright.backends.cpu.region import CpuRegion, RegionCode
 from fusewright.backends.cpu.targets import Target
 from fusewright.runtime.memory import allocate
 
@@ -30,7 +31,7 @@ def peak_flops(target: Target, threads: int) -> float:
         (memory + i * lanes).store(total.get())
 
     module = Module(target)
-    layout = Layout((Launch(module.add(k), k.tasks, k.scratch_bytes, ()),), (), 0, ())
+    layout = Layout((Launch(module.add(k), k.tasks, k.scratch_bytes, ()),), (), Base.EXTERNAL, ())
     code = RegionCode(
         link([module.object_code()]), dispatcher_code(target.arch), layout, allocate(0)
     )

@@ -21,7 +21,7 @@ from fusewright.runtime.memory import allocate
 from fusewright.runtime.threads import default_threads
 
 _POINTER, _INT = ctypes.c_void_p, ctypes.c_int64
-_RUN = ctypes.CFUNCTYPE(None, _POINTER, _INT, _POINTER, _POINTER, _INT, _POINTER, _INT, _INT)
+_RUN = ctypes.CFUNCTYPE(None, _POINTER, _INT, _POINTER, _POINTER, _INT, _POINTER)
 
 
 def _forever(thing: object) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from fusewright.backends.cpu import kernels
@@ -26,7 +26,8 @@ class Written:
     kernel: Kernel
     """It may have been written for a node that is alike, whose values it then holds."""
     arguments: list[Size | Value]
-    overwritable: list[Value]
+    overwritable: Mapping[Value, Sequence[Value]]
+    """For a result, the operands whose place it may take."""
     info: KernelInfo
     work: Size
     """An estimate of its time. Elements that are computed and never stored count too."""
@@ -69,7 +70,8 @@ class KernelWriter:
         flops = KERNELS.flops(parts)
         work = flops + WORK_PER_ELEMENT * sum({part.output.size for part in parts})
         info = KernelInfo(node, flops, gathers)
-        return Written(symbol, k, arguments, _overwritable(parts, results[0]), info, work)
+        overwritable = {node.output: _overwritable(parts, results[0])}
+        return Written(symbol, k, arguments, overwritable, info, work)
 
 
 def _structure(nodes: Sequence[Node], ends: Sequence[Value]) -> tuple[Hashable, list[Value]]:
@@ -101,9 +103,14 @@ def _overwritable(parts: Sequence[Node], result: Value) -> list[Value]:
     """The operands that the kernel reads only at the very element that it is about to store."""
     aligned, other = {result: None}, set()
     for node in reversed(parts):
-        direct = node.op.formula and node.output in aligned and node.output not in other
-        for value in node.inputs:
-            if direct and value.shape == result.shape:
+        direct = node.output in aligned and node.output not in other
+        updates = any(record.updates for record in KERNELS.of([node]))
+        for position, value in enumerate(node.inputs):
+            if (
+                direct
+                and (node.op.formula or (updates and not position))
+                and value.shape == result.shape
+            ):
                 aligned[value] = None
             else:
                 other.add(value)

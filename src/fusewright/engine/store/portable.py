@@ -32,7 +32,8 @@ LARGE = 256
 def write(graph: Graph, blocks: Blocks) -> tuple[bytes, list[list[Any]]]:
     """The model, and [input, axis, least, greatest, typical] for each dynamic axis."""
     model, weights = onnx_writer.without_weights(graph)
-    for name, given in {**weights, **graph.defaults}.items():
+    defaults = {name: given for name, given in graph.defaults.items() if given is not None}
+    for name, given in {**weights, **defaults}.items():
         data = np.asarray(given)
         if data.nbytes >= LARGE and data.dtype.isbuiltin == 1 and data.dtype != object:
             offset, _, start = blocks.add(data)
@@ -68,7 +69,8 @@ def read(data: bytes, axes: Any, block: Callable[[int, int], Array], name: str) 
         if (tensor := initializers[number]).name in inputs:
             defaults[tensor.name] = stored.array(tensor)
             del initializers[number]
-    return _with_axes(replace(onnx_reader.read_model(stored), defaults=defaults), axes)
+    graph = onnx_reader.read_model(stored)
+    return _with_axes(replace(graph, defaults={**graph.defaults, **defaults}), axes)
 
 
 def _with_axes(graph: Graph, axes: Any) -> Graph:

@@ -27,7 +27,7 @@ from fusewright.ir.guards import Guard
 from fusewright.ir.op import OPS, Array, DType, Op, Type
 
 _DEFERRED = "onnx_deferred"
-_OPAQUE = (_DEFERRED, "onnx_reference")
+_OPAQUE = (_DEFERRED, "onnx_numpy", "onnx_reference")
 """These are defined only once onnx is imported."""
 _OUR_OPS = frozenset([*OPS, *_OPAQUE])
 """Taken as this module is imported, which is before a user can reach `define`."""

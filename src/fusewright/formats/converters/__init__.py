@@ -12,6 +12,7 @@ from fusewright.formats.converters import (  # noqa: F401
     microsoft_attention,
     microsoft_quantized,
     normalization,
+    optimizers,
     predictors,
     quantization,
     recurrent,

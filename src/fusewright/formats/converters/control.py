@@ -13,7 +13,7 @@ from fusewright.ir.graph import Graph, Value
 from fusewright.ir.limits import MAX_ROUNDS, LimitError
 from fusewright.ir.op import Type
 from fusewright.ops import compose
-from fusewright.ops.control import inner_symbols
+from fusewright.ops.control import fixed_rounds, inner_symbols
 
 Build = Callable[[Importer, Sequence[Value], Sequence[Value]], Sequence[Value]]
 """Adds a body's nodes, given its own inputs and its captures, and returns its outputs."""
@@ -84,19 +84,7 @@ def _covering(assumed: Type, found: Value, free: set[dims.Size]) -> Type:
     return Type(assumed.dtype, shape)
 
 
-def _number(value: Value) -> int:
-    """The one element of `value`, or 0 if that is not known."""
-    known = value.known
-    return 0 if known is None or known.dtype == object or known.size != 1 else int(known.item())
-
-
-def _never_stops_early(condition: Value, body: Graph) -> bool:
-    going = next(iter(body.outputs.values()))
-    return bool(_number(condition) and (going is body.inputs[1] or _number(going)))
-
-
-@converts("Loop", unranked=True)
-def _loop(
+def onnx_loop(
     b: Importer,
     limit: Value | None = None,
     condition: Value | None = None,
@@ -137,11 +125,15 @@ def loop(
         if covering == types:
             break
         types = covering
-    inputs = [*heads, *states, *_passed(captures)]
-    if _never_stops_early(heads[1], graph) and _number(heads[0]) > MAX_ROUNDS:
+    if dims.bounds(fixed_rounds(heads[0], heads[1], graph) or 0)[0] > MAX_ROUNDS:
         raise LimitError(f"{b.check.where} does not end within {MAX_ROUNDS:,} rounds")
-    shapes = _empty_shapes(graph, inputs, 1 + len(states))
-    return _like(b, b.ops("Loop", *inputs, body=graph, states=len(states), shapes=shapes), found)
+    return add_loop(b, [*heads, *states, *_passed(captures)], graph, len(states))
+
+
+def add_loop(b: Importer, inputs: Sequence[Value], body: Graph, states: int) -> Sequence[Value]:
+    shapes = _empty_shapes(body, inputs, 1 + states)
+    results = b.ops("Loop", *inputs, body=body, states=states, shapes=shapes)
+    return _like(b, results, list(body.outputs.values())[1:])
 
 
 def scan(

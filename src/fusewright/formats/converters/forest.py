@@ -1,4 +1,4 @@
-"""Decision trees as tables that every sample walks in step, through all the trees at once."""
+"""From the branches and leaves of decision trees to the tables of the op `forest`."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fusewright.formats.converters import control
 from fusewright.formats.converters.importer import Importer
 from fusewright.ir.graph import Value
-from fusewright.ir.op import DType
+from fusewright.ir.op import Array, DType
 from fusewright.ops import compose
+from fusewright.ops.forest import AGGREGATES, TREES_AT_ONCE
 
 COMPARISONS = ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER")
 """In the order in which TreeEnsemble numbers them."""
@@ -37,7 +37,7 @@ Leaf = Sequence[tuple[int, float]]
 class _Table:
     """Rows that all ask one thing, whether a column is at most a limit, and answer no for NaN.
 
-    Column `2 * f` is feature f, and the next one its negative. A leaf's row leads to itself.
+    Column `~f` is the negative of feature f. A leaf's row leads to itself.
     """
 
     def __init__(self, dtype: DType) -> None:
@@ -67,7 +67,7 @@ class _Table:
         if 0 < abs(limit) < (tiny := np.finfo(self.number).tiny):  # Kernels would take it for 0.
             limit = -tiny if limit < 0 else 0
         depth = 1 + max(self.depths[yes], self.depths[no])
-        return self._row(2 * feature + negated, limit, yes, no, depth)
+        return self._row(~feature if negated else feature, limit, yes, no, depth)
 
     def _among(self, feature: int, members: Sequence[float], yes: int, no: int, nan: bool) -> int:
         """A binary search of the sorted `members`."""
@@ -103,27 +103,28 @@ def _leaves_first(b: Importer, nodes: Mapping[Hashable, Branch | Leaf]) -> list[
     return order
 
 
-def _walk(b: Importer, x: Value, table: _Table, roots: Sequence[int]) -> Value:
-    """The row of the leaf that each sample reaches in each tree."""
-    samples, features = x.shape
-    signed = b.Mul(compose.unsqueeze(b, x, 2), b.constant([1, -1], x.dtype))
-    start = compose.broadcast_to(b, b.constant(roots, np.int32), (samples, len(roots)))
-
-    def descend(b: Importer, inputs: Sequence[Value], seen: Sequence[Value]) -> list[Value]:
-        (at, _), (signed, columns, limits, children) = inputs, seen
-        value = b.GatherElements(signed, b.Gather(columns, at, axis=0), axis=1)
-        yes = compose.cast(b, b.LessOrEqual(value, b.Gather(limits, at, axis=0)), np.int32)
-        return [b.Gather(children, b.Add(b.Add(at, at), yes), axis=0)]
-
-    tables = [
-        compose.reshape(b, signed, (samples, 2 * features)),
-        b.constant(table.columns, np.int32),
+def _walk(
+    b: Importer, x: Value, table: _Table, weights: Array, roots: Sequence[int], aggregate: str
+) -> Value:
+    """`weights` has a row for each leaf. Trees of like depth are walked together."""
+    columns = np.array(table.columns)
+    features = max(columns.max(), ~columns.min()) + 1
+    checks = b.check
+    checks.at_most(int(features), x.shape[1], "the number of features that it reads")
+    b.keep(checks)
+    depths = np.array(table.depths)
+    by_depth = np.array([0] * (-len(roots) % TREES_AT_ONCE) + sorted(roots, key=depths.item))
+    groups = by_depth.reshape(-1, TREES_AT_ONCE)
+    return b.forest(
+        compose.narrow(b, x, 1, 0, int(features)),
+        b.constant(np.where(columns < 0, features + ~columns, columns), np.int32),
         b.constant(table.limits, x.dtype),
-        b.constant(np.ravel(table.children), np.int32),
-    ]
-    depth = max(table.depths[root] for root in roots)
-    levels = b.constant(np.zeros(depth, np.int32))
-    return control.scan(b, [start], [levels], tables, descend)[0] if depth else start
+        b.constant(table.children, np.int32),
+        b.constant(weights),
+        b.constant(groups, np.int32),
+        b.constant(depths[groups].max(1), np.int32),
+        aggregate=aggregate,
+    )
 
 
 def predict(
@@ -137,28 +138,24 @@ def predict(
     """[samples, targets], from the leaves that each row of `x` reaches. With no weight it is 0."""
     b.require(aggregate in ("SUM", "AVERAGE", "MIN", "MAX"), f"{aggregate!r} is no aggregate")
     b.require(roots and nodes.keys() >= set(roots), "each of its trees needs a root")
-    table, rows = _Table(x.dtype), dict[Hashable, int]()
+    table, order = _Table(x.dtype), _leaves_first(b, nodes)
+    table.leaf()  # It has no weights, and fills up a group of trees.
+    rows = {key: table.leaf() for key in order if not isinstance(nodes[key], Branch)}
+    leaves = len(table.depths)
     given: list[tuple[int, int, float]] = []
-    for key in _leaves_first(b, nodes):
+    for key in order:
         if isinstance(node := nodes[key], Branch):
             b.require(node.feature >= 0, "a branch reads a negative feature")
             rows[key] = table.branch(node, rows[node.yes], rows[node.no])
         else:
-            rows[key] = table.leaf()
             given += [(target, rows[key], weight) for target, weight in node]
     b.require(given and all(0 <= it[0] < targets for it in given), "its leaves must name targets")
-    checks = b.check
-    checks.at_most(max(table.columns) // 2 + 1, x.shape[1], "the number of features that it reads")
-    b.keep(checks)
-    op, combine, absent = {
-        "MIN": ("ReduceMin", np.minimum, np.inf),
-        "MAX": ("ReduceMax", np.maximum, -np.inf),
-    }.get(aggregate, ("ReduceSum", np.add, 0))
-    weights = np.full((len(table.depths), targets), absent, x.dtype)
+    op = {"MIN": "ReduceMin", "MAX": "ReduceMax"}.get(aggregate, "ReduceSum")
+    combine, absent = AGGREGATES[op]
+    weights = np.full((leaves, targets), absent, x.dtype)
     target, row, weight = zip(*given, strict=True)
     combine.at(weights, (row, target), np.array(weight, x.dtype))
-    reached = _walk(b, x, table, [rows[root] for root in roots])
-    y = compose.reduce(b, op, b.Gather(b.constant(weights), reached, axis=0), [1], keep=False)
+    y = _walk(b, x, table, weights, [rows[root] for root in roots], op)
     if aggregate == "AVERAGE":
         return b.Div(y, len(roots))
     return b.Where(b.Equal(y, absent), 0, y) if absent else y

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import itertools
+from typing import Any
 
 import numpy as np
 
-from fusewright.formats.converters.importer import Importer, NoCoreForm, converts
+from fusewright.formats.converters.importer import Importer, converts
 from fusewright.ir import dims
 from fusewright.ir.dims import Size
 from fusewright.ir.graph import Value
@@ -72,7 +73,10 @@ def _grid_sample(
     mode, (batch, channels, *sizes) = mode.removeprefix("bi"), x.shape
     b.require(padding_mode in ("zeros", "border", "reflection"), "its padding_mode is unknown")
     if x.dtype.kind != "f":
-        raise NoCoreForm("data other than floats")
+        b.require(x.dtype.kind in "iub", "its data must be numbers")
+        how: Any = {"mode": mode, "padding_mode": padding_mode, "align_corners": align_corners}
+        sampled = _grid_sample(b, compose.cast(b, x, np.float64), grid, **how)
+        return compose.cast(b, sampled, x.dtype)
     b.equal(grid.shape[-1], len(sizes), "the number of coordinates")
     count = dims.prod(grid.shape[1:-1])
     points = compose.reshape(b, compose.widen(b, grid), (batch, 1, count, len(sizes)))

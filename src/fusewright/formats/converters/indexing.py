@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fusewright.formats.converters.importer import Importer, NeedsData, NoCoreForm, converts
+from fusewright.formats.converters.importer import Importer, NeedsData, converts
 from fusewright.formats.element_types import dtype_of
 from fusewright.ir import dims
 from fusewright.ir.graph import Value
@@ -34,24 +34,75 @@ def _gather_nd(b: Importer, x: Value, indices: Value, *, batch_dims: int = 0) ->
     return b.Gather(rows, compose.broadcast_to(b, row, outer), axis=0)
 
 
+def _scattered(
+    b: Importer, op: str, x: Value, indices: Value, updates: Value, reduction: str, **attrs: int
+) -> Value:
+    """A mean counts the data's own element too. One of integers is rounded down."""
+    if reduction != "mean":
+        return b.op(op, x, indices, updates, reduction=reduction, **attrs)
+
+    def total(start: Value, terms: Value) -> Value:
+        return b.op(op, start, indices, terms, reduction="add", **attrs)
+
+    whole = x.dtype.kind in "iu"
+    wide = np.dtype(f"{x.dtype.kind}8" if whole else np.float64)
+    count = total(*(compose.full(b, v.shape, 1, wide) for v in (x, updates)))
+    data, terms = (compose.cast(b, v, wide) for v in (x, updates))
+    if not whole:  # Where a sum overflows, that of scaled terms serves.
+        scale = 0.5**32
+        large = b.Div(b.Div(total(b.Mul(data, scale), b.Mul(terms, scale)), count), scale)
+        mean = b.Div(total(data, terms), count)
+        return compose.cast(b, b.Where(b.Less(b.Abs(mean), np.inf), mean, large), x.dtype)
+    # The halves of 64-bit numbers are summed apart, for the same reason.
+    lows = [b.Mod(v, 1 << 32, fmod=0) for v in (data, terms)]
+    high = total(
+        *(b.Div(b.Sub(v, low), 1 << 32) for v, low in zip((data, terms), lows, strict=True))
+    )
+    rest = b.Mod(high, count, fmod=0)
+    low = b.Div(b.Add(b.Mul(rest, 1 << 32), total(*lows)), count)
+    return compose.cast(b, b.Add(b.Mul(b.Div(b.Sub(high, rest), count), 1 << 32), low), x.dtype)
+
+
 @converts("ScatterND")
 def _scatter_nd(
     b: Importer, x: Value, indices: Value, updates: Value, *, reduction: str = "none"
 ) -> Value:
-    if reduction == "mean":
-        raise NoCoreForm("the mean reduction")
     if not dims.is_static(indices.shape[-1:]):
         raise NeedsData
-    return b.ScatterND(x, compose.cast(b, indices, np.int64), updates, reduction=reduction)
+    return _scattered(b, "ScatterND", x, compose.cast(b, indices, np.int64), updates, reduction)
 
 
 @converts("ScatterElements", "Scatter")
 def _scatter_elements(
     b: Importer, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
-    if reduction == "mean":
-        raise NoCoreForm("the mean reduction")
-    return b.ScatterElements(x, indices, updates, axis=b.axis(axis, x.rank), reduction=reduction)
+    return _scattered(
+        b, "ScatterElements", x, indices, updates, reduction, axis=b.axis(axis, x.rank)
+    )
+
+
+@converts("TensorScatter")
+def _tensor_scatter(
+    b: Importer,
+    cache: Value,
+    update: Value,
+    starts: Value | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Value:
+    axis = b.axis(axis, cache.rank)
+    b.require(axis and mode in ("linear", "circular"), "its axis or its mode is wrong")
+    outer = update.shape[: axis + 1]
+    *others, place = (compose.positions(b, n, i, axis + 1) for i, n in enumerate(outer))
+    if starts:
+        place = b.Add(place, compose.along(b, starts, 0, axis + 1))
+    if mode == "circular":
+        place = b.Mod(place, cache.shape[axis], fmod=0)
+    else:  # A negative place would count from the end, and must be out of range.
+        place = b.Where(b.Less(place, 0), b.Sub(place, cache.shape[axis]), place)
+    indices = compose.stack(b, [compose.broadcast_to(b, v, outer) for v in (*others, place)], -1)
+    return b.ScatterND(cache, indices, update, reduction="none")
 
 
 @converts("Trilu")

@@ -1,31 +1,55 @@
-"""RandomNormalLike and MaxRoiPool."""
+"""Random numbers, and MaxRoiPool."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from fusewright.formats.converters.importer import Importer, NoCoreForm, converts
+from fusewright.formats.converters.importer import Importer, converts
 from fusewright.formats.element_types import dtype_of
 from fusewright.ir.graph import Value
 from fusewright.ops import compose
 
 
-@converts("RandomNormalLike", unranked=True)
-def _normal_like(
+def _drawn(b: Importer, kind: str, like: Value, seed: float | None) -> Value:
+    seeded = {} if seed is None or np.isnan(seed) else {"seed": seed, "stream": repr(b.names)}
+    return b.op(f"Random{kind}Like", like, **seeded)
+
+
+@converts("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+def _random(
     b: Importer,
-    x: Value,
+    x: Value | None = None,
     *,
     dtype: int | None = None,
+    shape: Sequence[int] = (),
+    seed: float | None = None,
     mean: float = 0,
     scale: float = 1,
-    seed: float | None = None,
+    low: float = 0,
+    high: float = 1,
 ) -> Value:
-    """Unlike `onnx.reference`, the core op keeps the sizes of `x`, and runs without onnx."""
-    kind = x.dtype if dtype is None else dtype_of(dtype)
-    if seed is not None or not x.ranked or kind.kind != "f":
-        raise NoCoreForm
-    noise = compose.scaled(b, b.RandomNormalLike(compose.full(b, x.shape, 0, kind)), scale)
-    return b.Add(noise, mean) if mean else noise
+    kind = dtype_of(dtype) if dtype else x.dtype if x else np.float32
+    like = b.Expand(b.constant(0, kind), shape=x.shape if x else shape)
+    normal = "Normal" in b.op_type
+    start, factor = (mean, scale) if normal else (low, high - low)
+    noise = compose.scaled(b, _drawn(b, "Normal" if normal else "Uniform", like, seed), factor)
+    return b.Add(noise, start) if start else noise
+
+
+@converts("Multinomial")
+def _multinomial(
+    b: Importer, logits: Value, *, sample_size: int = 1, dtype: int = 6, seed: float | None = None
+) -> Value:
+    batch, classes = logits.shape
+    totals = b.CumSum(b.Softmax(compose.widen(b, logits)), axis=1)
+    drawn = _drawn(b, "Uniform", compose.full(b, (batch, sample_size, 1), 0, totals.dtype), seed)
+    totals = compose.unsqueeze(b, totals, 1)
+    drawn = b.Mul(drawn, compose.narrow(b, totals, 2, classes - 1, 1))
+    passed = compose.cast(b, b.LessOrEqual(totals, drawn), np.int64)
+    chosen = b.Min(compose.reduce(b, "ReduceSum", passed, [2], keep=False), classes - 1)
+    return compose.cast(b, chosen, dtype_of(dtype))
 
 
 @converts("MaxRoiPool")

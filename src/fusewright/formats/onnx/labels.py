@@ -1,20 +1,18 @@
-"""The ops of `ai.onnx.ml` on strings and maps, for the evaluator of `onnx.reference`."""
+"""The ops of `ai.onnx.ml` on strings and maps."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Hashable, Mapping
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx.reference.op_run import OpRun
 
+from fusewright.formats.converters.importer import ML
+from fusewright.formats.onnx.numpy_forms import Lone, implements
 from fusewright.ir.op import Array
 
-
-class _MachineLearning(OpRun):
-    op_domain = "ai.onnx.ml"
-
+_SPELLED_KEYS = 1024
 
 _LABEL_KINDS: dict[str, tuple[type, Any]] = {
     "string": (object, "_Unused"),
@@ -38,66 +36,110 @@ def _labels(attrs: dict[str, Any], side: str) -> Array:
     raise ValueError(f"it has no {side}")
 
 
-class LabelEncoder(_MachineLearning):
-    """ONNX's own version finds no NaN key, and knows neither version 1 nor all the defaults."""
-
-    def _run(self, x: Array, **attrs: Any) -> tuple[Array]:
-        if (classes := attrs.get("classes_strings")) is None:
-            keys, values = _labels(attrs, "keys"), _labels(attrs, "values")
-        else:
-            names, numbers = np.array(classes, object), np.arange(len(classes), dtype=np.int64)
-            keys, values = (numbers, names) if x.dtype.kind == "i" else (names, numbers)
-        kind = {"f": "float", "i": "int64"}.get(values.dtype.kind, "string")
-        given = (attrs.get("default_tensor"), attrs.get(f"default_{kind}"), _LABEL_KINDS[kind][1])
-        default = np.asarray(next(each for each in given if each is not None)).item()
-        pairs = list(zip(map(_label_key, keys.tolist()), values.tolist(), strict=True))
-        # Of keys that repeat, ONNX Runtime takes the first, but in version 1 the last.
-        table = dict(reversed(pairs) if classes is None else pairs)
-        if self.run_params["opsets"][self.op_domain] < 4:
-            table.pop(None, None)  # ONNX Runtime finds a NaN key only from version 4 on.
-        found = [table.get(_label_key(key), default) for key in x.ravel().tolist()]
-        return (np.array(found, object if kind == "string" else values.dtype).reshape(x.shape),)
+def _default(attrs: dict[str, Any], kind: str) -> Any:
+    given = (attrs.get("default_tensor"), attrs.get(f"default_{kind}"), _LABEL_KINDS[kind][1])
+    return np.asarray(next(each for each in given if each is not None)).item()
 
 
-class CategoryMapper(_MachineLearning):
-    def _run(self, x: Array, **attrs: Any) -> tuple[Array]:
-        kinds = ("int64", "string") if x.dtype.kind == "i" else ("string", "int64")
-        table = dict(zip(*(attrs[f"cats_{kind}s"] for kind in kinds), strict=True))
-        found = [table.get(key, attrs[f"default_{kinds[1]}"]) for key in x.ravel().tolist()]
-        return (np.array(found, _LABEL_KINDS[kinds[1]][0]).reshape(x.shape),)
+@implements("LabelEncoder", ML)
+def _label_encoder(x: Array, *, node: Lone, **attrs: Any) -> Array:
+    if (classes := attrs.get("classes_strings")) is None:
+        keys, values = _labels(attrs, "keys"), _labels(attrs, "values")
+    else:
+        names, numbers = np.array(classes, object), np.arange(len(classes), dtype=np.int64)
+        keys, values = (numbers, names) if x.dtype.kind == "i" else (names, numbers)
+    kind = {"f": "float", "i": "int64"}.get(values.dtype.kind, "string")
+    pairs = list(zip(map(_label_key, keys.tolist()), values.tolist(), strict=True))
+    # Of keys that repeat, ONNX Runtime takes the first, but in version 1 the last.
+    table, default = dict(reversed(pairs) if classes is None else pairs), _default(attrs, kind)
+    if node.version < 4:
+        table.pop(None, None)  # ONNX Runtime finds a NaN key only from version 4 on.
+    found = [table.get(_label_key(key), default) for key in x.ravel().tolist()]
+    return np.array(found, object if kind == "string" else values.dtype).reshape(x.shape)
 
 
-class OneHotEncoder(_MachineLearning):
+@implements("CategoryMapper", ML)
+def _category_mapper(x: Array, **attrs: Any) -> Array:
+    kinds = ("int64", "string") if x.dtype.kind == "i" else ("string", "int64")
+    table = dict(zip(*(attrs[f"cats_{kind}s"] for kind in kinds), strict=True))
+    default = _default(attrs, kinds[1])
+    found = [table.get(key, default) for key in x.ravel().tolist()]
+    return np.array(found, _LABEL_KINDS[kinds[1]][0]).reshape(x.shape)
+
+
+@implements("OneHotEncoder", ML)
+def _one_hot(
+    x: Array, *, cats_strings: Sequence[str] = (), cats_int64s: Sequence[int] = (), zeros: int = 1
+) -> Array:
     """Floats are cut to integers first."""
-
-    def _run(self, x: Array, **attrs: Any) -> tuple[Array]:
-        names = attrs.get("cats_strings") or attrs["cats_int64s"]
-        places = {name: place for place, name in enumerate(names)}
-        keys = (x if attrs.get("cats_strings") else x.astype(np.int64)).ravel().tolist()
-        found = np.array([places.get(key, -1) for key in keys], np.int64)
-        if not attrs["zeros"] and (found < 0).any():
-            raise ValueError(f"{keys[found.argmin()]!r} is not among its categories")
-        return ((found.reshape(*x.shape, 1) == np.arange(len(names))).astype(np.float32),)
+    names = cats_strings or cats_int64s
+    places = {name: place for place, name in enumerate(names)}
+    keys = (x if cats_strings else x.astype(np.int64)).ravel().tolist()
+    found = np.array([places.get(key, -1) for key in keys], np.int64)
+    if not zeros and (found < 0).any():
+        raise ValueError(f"{keys[found.argmin()]!r} is not among its categories")
+    return np.asarray(found.reshape(*x.shape, 1) == np.arange(len(names)), np.float32)
 
 
-class ZipMap(_MachineLearning):
-    def _run(self, x: Array, **attrs: Any) -> tuple[list[dict[Any, float]]]:
-        names = attrs.get("classlabels_strings") or attrs["classlabels_int64s"]
-        order = sorted(range(len(names)), key=names.__getitem__)
-        if x.ndim not in (1, 2) or x.shape[-1] != len(names):
-            raise ValueError(f"its input must have rows of {len(names)} scores")
-        keys = itertools.repeat([names[place] for place in order])
-        return (list(map(dict, map(zip, keys, np.atleast_2d(x)[:, order].tolist()))),)
+@functools.cache
+def _dict_maker(count: int) -> Callable[..., list[dict[Any, float]]]:
+    """A function of `count` columns and as many keys. A dict display is faster than `dict(zip())`.
+
+    The generated source holds only numbered variables.
+    """
+    if count > _SPELLED_KEYS:
+        return lambda columns, *keys: [dict(zip(keys, row)) for row in zip(*columns)]  # noqa: B905
+    keys, values = (", ".join(f"{letter}{i}" for i in range(count)) for letter in "kv")
+    entries = ", ".join(f"k{i}: v{i}" for i in range(count))
+    maker: Callable[..., list[dict[Any, float]]] = eval(
+        f"lambda columns, {keys}: [{{{entries}}} for {values}, in zip(*columns)]"
+    )
+    return maker
 
 
-class DictVectorizer(_MachineLearning):
-    """ONNX's own version gives a vector and not one row."""
+@implements("ZipMap", ML)
+def _zip_map(
+    x: Array, *, classlabels_strings: Sequence[str] = (), classlabels_int64s: Sequence[int] = ()
+) -> list[dict[Any, float]]:
+    names: Sequence[Any] = classlabels_strings or classlabels_int64s
+    order = sorted(range(len(names)), key=names.__getitem__)
+    if x.ndim not in (1, 2) or x.shape[-1] != len(names):
+        raise ValueError(f"its input must have rows of {len(names)} scores")
+    return _dict_maker(len(names))(np.atleast_2d(x).T[order].tolist(), *sorted(names))
 
-    def _run(self, x: Mapping[Any, Any], **attrs: Any) -> tuple[Array]:
-        names = attrs.get("string_vocabulary") or attrs["int64_vocabulary"]
-        strings = any(isinstance(value, str) for value in x.values())
-        row = [x.get(name, "" if strings else 0) for name in names]
-        return (np.array([row], object if strings else None),)
+
+@implements("DictVectorizer", ML)
+def _dict_vectorizer(
+    x: Mapping[Any, Any],
+    *,
+    string_vocabulary: Sequence[str] = (),
+    int64_vocabulary: Sequence[int] = (),
+) -> Array:
+    strings = any(isinstance(value, str) for value in x.values())
+    row = [x.get(name, "" if strings else 0) for name in string_vocabulary or int64_vocabulary]
+    return np.array([row], object if strings else None)
 
 
-OPS: list[type[OpRun]] = [LabelEncoder, CategoryMapper, OneHotEncoder, ZipMap, DictVectorizer]
+@implements("CastMap", ML)
+def _cast_map(
+    x: Mapping[int, Any], *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1
+) -> Array:
+    """The values in the order of their keys or, in the sparse form, at those positions."""
+    kind = cast_to.removeprefix("TO_").lower()
+    if map_form == "SPARSE" and min(x, default=0) < 0:
+        raise ValueError("a key is negative")
+
+    def cast(value: Any) -> Any:
+        if kind == "string":
+            return value if isinstance(value, str) else f"{np.float32(value):f}"
+        return (
+            float(value)
+            if kind == "float"
+            else int(value if isinstance(value, str) and "." not in value else float(value))
+        )
+
+    keys = range(max_map) if map_form == "SPARSE" else sorted(x)
+    missing = "0.f" if kind == "string" else 0
+    return np.array(
+        [[cast(x[key]) if key in x else missing for key in keys]], _LABEL_KINDS[kind][0]
+    )

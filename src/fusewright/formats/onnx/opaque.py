@@ -1,7 +1,7 @@
-"""The two ops that keep an ONNX node whole.
+"""The ops that keep an ONNX node whole.
 
-`onnx_reference` runs it in ONNX's reference implementation. `onnx_deferred` converts it at run
-time, because its axes or the rank of an input arrive as data.
+`onnx_numpy` runs it as NumPy code of ours, and `onnx_reference` in ONNX's reference implementation.
+`onnx_deferred` converts it at run time, because its axes or the rank of an input arrive as data.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from fusewright.errors import FusewrightError, InputError, ModelError, Unsupport
 from fusewright.forking import new_lock
 from fusewright.formats.converters.importer import OBJECT, Importer, NeedsData
 from fusewright.formats.element_types import dtype_of, elem_type_of
-from fusewright.formats.onnx import structure
+from fusewright.formats.onnx import numpy_forms, structure
 from fusewright.ir import dims
 from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Graph, Value
@@ -29,9 +29,10 @@ from fusewright.ir.op import DType, Type, define
 Outputs = tuple[tuple[DType, tuple[int | None, ...] | None], ...]
 """Each output's dtype and shape. None stands for a size or a rank that only running reveals."""
 
+Runner = Callable[[str, bytes], Callable[..., Any]]
+
 CACHED_GRAPHS = 32
 """How many conversions of one deferred node are kept."""
-_RANDOM = ("Random", "Dropout", "Multinomial")
 _LOCK = new_lock()
 
 
@@ -58,7 +59,11 @@ def add_opaque(
         dtype = dtype_of(tensor.elem_type or model.graph.input[0].type.tensor_type.elem_type)
         outputs.append((dtype, sizes if tensor.HasField("shape") else None))
     results = b.ops(
-        op, *inputs, op_type=b.op_type, model=model.SerializeToString(), outputs=outputs, **attrs
+        op,
+        *inputs,
+        model=model.SerializeToString(),
+        outputs=outputs,
+        **{"op_type": b.op_type} | attrs,
     )
     for value, info in zip(results, model.graph.output, strict=True):
         if info.type.WhichOneof("value") not in (None, "tensor_type"):
@@ -74,19 +79,24 @@ def _opaque_type(c: Checks, *inputs: Value, outputs: Outputs, **_: Any) -> list[
 
 
 @functools.lru_cache(256)
-def _evaluator(model: bytes) -> Any:
+def _evaluator(op_type: str, model: bytes) -> Callable[..., Any]:
     from onnx.reference import ReferenceEvaluator
 
     from fusewright.formats.onnx.corrections import CORRECTED
 
-    return ReferenceEvaluator(onnx.ModelProto.FromString(model), new_ops=CORRECTED)
+    evaluator = ReferenceEvaluator(onnx.ModelProto.FromString(model), new_ops=CORRECTED)
 
-
-def _run_reference(*arrays: Any, op_type: str, model: bytes, outputs: Outputs) -> Any:
-    runner = _evaluator(model)
-    try:
+    def run(*arrays: Any) -> Any:
         with _LOCK:
-            results = runner.run(None, dict(zip(runner.input_names, arrays, strict=True)))
+            return evaluator.run(None, dict(zip(evaluator.input_names, arrays, strict=True)))
+
+    return run
+
+
+def _run(runner: Runner, *arrays: Any, op_type: str, model: bytes, outputs: Outputs) -> Any:
+    run = runner(op_type, model)
+    try:
+        results = run(*arrays)
     except Exception as error:  # The reference reports bad arguments with any kind of error.
         reason = f"{type(error).__name__}: {error}"
         raise InputError(f"A {op_type} node cannot run on its inputs ({reason}).") from error
@@ -96,13 +106,15 @@ def _run_reference(*arrays: Any, op_type: str, model: bytes, outputs: Outputs) -
     return tuple(results)
 
 
-def _fold(b: Builder, *inputs: Value, outputs: Outputs, **attrs: Any) -> list[Value] | None:
-    if attrs["op_type"].startswith(_RANDOM) or any(dtype == OBJECT for dtype, _ in outputs):
+def _fold(
+    runner: Runner, b: Builder, *inputs: Value, outputs: Outputs, **attrs: Any
+) -> list[Value] | None:
+    if attrs["op_type"] == "Dropout" or any(dtype == OBJECT for dtype, _ in outputs):
         return None
     if any(value.data is None for value in inputs):
         return None
     try:
-        results = _run_reference(*(value.data for value in inputs), outputs=outputs, **attrs)
+        results = _run(runner, *(value.data for value in inputs), outputs=outputs, **attrs)
     except FusewrightError:
         return None  # The node stays, and reports the error if it ever runs.
     return [b.constant(x, dtype) for x, (dtype, _) in zip(results, outputs, strict=True)]
@@ -230,11 +242,14 @@ DEFERRED = define(
     folding="never",
     accepts_unranked=True,
 )
-FALLBACK = define(
-    "onnx_reference",
-    infer=_opaque_type,
-    reference=_run_reference,
-    resolve=_fold,
-    folding="random",
-    accepts_unranked=True,
+IN_NUMPY, FALLBACK = (
+    define(
+        name,
+        infer=_opaque_type,
+        reference=functools.partial(_run, runner),
+        resolve=functools.partial(_fold, runner),
+        folding="random",
+        accepts_unranked=True,
+    )
+    for name, runner in (("onnx_numpy", numpy_forms.runner), ("onnx_reference", _evaluator))
 )

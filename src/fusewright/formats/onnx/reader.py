@@ -1,7 +1,7 @@
 """From a parsed ONNX model to a graph.
 
 A node becomes, in order of preference: the body of the model's own function, what its converter
-builds, the body that ONNX defines it by, or a call of `onnx.reference`.
+builds, the body that ONNX defines it by, NumPy code of ours, or a call of `onnx.reference`.
 """
 
 from __future__ import annotations
@@ -28,8 +28,21 @@ from fusewright.formats.doubts import Doubts
 from fusewright.formats.element_types import dtype_of
 from fusewright.formats.onnx import structure
 from fusewright.formats.onnx.files import Stored
-from fusewright.formats.onnx.opaque import DEFERRED, FALLBACK, Pending, add_opaque, type_proto
-from fusewright.formats.onnx.support import OLDEST_OPSET, Route, is_recent, route
+from fusewright.formats.onnx.opaque import (
+    DEFERRED,
+    FALLBACK,
+    IN_NUMPY,
+    Pending,
+    add_opaque,
+    type_proto,
+)
+from fusewright.formats.onnx.support import (
+    OLDEST_OPSET,
+    Route,
+    is_recent,
+    route,
+    route_without_core_form,
+)
 from fusewright.ir.builder import KNOWN_LIMIT
 from fusewright.ir.collector import collections_spaced_for
 from fusewright.ir.graph import Graph, Value
@@ -61,7 +74,11 @@ def read_model(stored: Stored, doubts: Doubts = Doubts()) -> Graph:  # noqa: B00
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     if not all(isinstance(text, str) for text in (*names, *declared)):
         raise ModelError("The model's names are not text. It is damaged: download it again.")
-    return replace(b.finish(dict(zip(names, outputs, strict=True))), metadata=metadata)
+    absent: Any = {
+        name: None for name, info in declared.items() if info.type.HasField("optional_type")
+    }
+    graph = b.finish(dict(zip(names, outputs, strict=True)))
+    return replace(graph, metadata=metadata, defaults=absent)
 
 
 def _input(b: Importer, info: onnx.ValueInfoProto, doubts: Doubts) -> Value:
@@ -169,12 +186,13 @@ class _OnnxReader:
             results = self.outputs(b, node, dict(zip(structure.reads(node), inputs, strict=True)))
             return [results[number] for number, name in enumerate(node.output) if name]
         except NoCoreForm as reason:
-            if structure.schema_of(structure.domain_of(node), node.op_type, b.version) is None:
+            way = route_without_core_form(structure.domain_of(node), node.op_type)
+            if way is Route.UNSUPPORTED:
                 raise UnsupportedError(
                     f"{b.check.where}: there is no support for {reason}. Export the model with "
                     "standard ONNX ops in its place."
                 ) from None
-            return self.opaque(b, FALLBACK.name, node, inputs)
+            return self.opaque(b, (IN_NUMPY if way is Route.NUMPY else FALLBACK).name, node, inputs)
         except RecursionError:
             raise
         except _MALFORMED as error:
@@ -197,7 +215,7 @@ class _OnnxReader:
         structure.check_attributes(node, b.version)
         convert = CONVERTERS.get((domain, node.op_type))
         way = route(domain, node.op_type, b.version)
-        if way is Route.REFERENCE:
+        if way in (Route.NUMPY, Route.REFERENCE):
             raise NoCoreForm
         if convert not in ACCEPTS_UNRANKED and not all(v.ranked for v in scope.values()):
             raise NoCoreForm("sequences") if b.containers.keys() & scope.values() else NeedsData

@@ -23,12 +23,13 @@ from fusewright.ops import compose
 from fusewright.ops.reduction import extreme
 from fusewright.ops.window import window_axes
 
+KEPT_WHOLE = ("onnx_numpy", "onnx_reference", "onnx_deferred")
 _AS_IS = {
     *UNCHANGED,
     *("Min", "Max", "Transpose", "Concat", "Gather", "GatherElements", "ArgMax", "ArgMin"),
     *("Softmax", "LogSoftmax", "LayerNormalization", "BatchNormalization", "NonZero"),
-    *("ScatterND", "ScatterElements", "NonMaxSuppression", "RandomNormalLike"),
-    *("Sizes", "Bind", "If", "Loop", "Scan", "onnx_reference", "onnx_deferred"),
+    *("ScatterND", "ScatterElements", "NonMaxSuppression"),
+    *("Sizes", "Bind", "If", "Loop", "Scan", *KEPT_WHOLE),
 }
 """The ops that need no spelling. The writer itself handles those of the last row."""
 
@@ -82,6 +83,18 @@ _SPELLINGS |= {
     "CumProd": lambda b, t, x, axis: _onnx(b, "CumProd", t, x, b.sizes(axis)),
     "Where": lambda b, t, c, x, y: b.Or(b.And(c, x), b.And(b.Not(c), y)),
 }
+
+
+def _random(op_type: str, b: Builder, t: Type, x: Value, seed: Any = None, **_: Any) -> Value:
+    return _onnx(b, op_type, t, x, **{} if seed is None else {"seed": float(seed)})
+
+
+_SPELLINGS |= {n: functools.partial(_random, n) for n in ("RandomNormalLike", "RandomUniformLike")}
+
+
+@_spells("random_key")
+def _random_key(b: Builder, t: Type, **attrs: Any) -> Value:
+    return b.Cast(b.Mul(b.RandomUniformLike(np.zeros(()), **attrs), 2.0**53), to=t.dtype)
 
 
 @_spells("Clip")

@@ -8,16 +8,30 @@ from typing import Any
 
 import onnx
 
-import fusewright.formats.onnx.wrapped  # noqa: F401  (It registers converters.)
 from fusewright.formats.converters.importer import CONVERTERS
+from fusewright.formats.onnx import (  # noqa: F401  (They register converters and NumPy forms.)
+    appending,
+    labels,
+    oddments,
+    sequences,
+    strings,
+    wrapped,
+)
+from fusewright.formats.onnx.numpy_forms import DOMAINS
 from fusewright.formats.onnx.structure import all_nodes, schema_of
 
 OLDEST_OPSET = 7
+THROUGH_REFERENCE = """
+    Cast CastLike Col2Im DFT DeformConv DequantizeLinear DequantizePacked Det MaxUnpool
+    MelWeightMatrix QuantizeLinear RoiAlign STFT TfIdfVectorizer Unique
+""".split()  # noqa: SIM905
+"""The only ops that may run in `onnx.reference`. Tests compare each with another implementation."""
 
 
 class Route(enum.Enum):
     CONVERTER = enum.auto()
     FUNCTION = enum.auto()
+    NUMPY = enum.auto()
     REFERENCE = enum.auto()
     UNSUPPORTED = enum.auto()
 
@@ -31,7 +45,13 @@ def route(domain: str, op_type: str, version: int) -> Route:
         return Route.UNSUPPORTED
     if schema.has_function or schema.has_context_dependent_function:
         return Route.FUNCTION
-    return Route.REFERENCE if _has_reference(domain, op_type, version) else Route.UNSUPPORTED
+    return route_without_core_form(domain, op_type)
+
+
+def route_without_core_form(domain: str, op_type: str) -> Route:
+    if DOMAINS.get(op_type) == domain:
+        return Route.NUMPY
+    return Route.REFERENCE if not domain and op_type in THROUGH_REFERENCE else Route.UNSUPPORTED
 
 
 def is_recent(node: onnx.NodeProto, version: int) -> bool:
@@ -40,23 +60,3 @@ def is_recent(node: onnx.NodeProto, version: int) -> bool:
         return True
     schemas = [schema_of("", each.op_type, OLDEST_OPSET) for each in all_nodes([node])]
     return all(schema is None or schema.since_version <= version for schema in schemas)
-
-
-def _has_reference(domain: str, op_type: str, version: int) -> bool:
-    from onnx.reference import ops
-    from onnx.reference.ops import aionnx_preview_training, aionnxml
-
-    from fusewright.formats.onnx.corrections import CORRECTED
-
-    if any((op.op_domain, op.__name__) == (domain, op_type) for op in CORRECTED):
-        return True
-    modules: dict[str, Any] = {
-        "": ops,
-        "ai.onnx.ml": aionnxml,
-        "ai.onnx.preview.training": aionnx_preview_training,
-    }
-    try:
-        modules[domain].load_op(domain, op_type, version)
-    except (KeyError, RuntimeError, ValueError):
-        return False
-    return True

@@ -19,7 +19,7 @@ from fusewright.atomic import replacing
 from fusewright.errors import UnsupportedError
 from fusewright.formats.element_types import elem_type_of
 from fusewright.formats.onnx import structure
-from fusewright.formats.onnx.spelling import OMITTED, is_spelled, spell
+from fusewright.formats.onnx.spelling import KEPT_WHOLE, OMITTED, is_spelled, spell
 from fusewright.ir import dims
 from fusewright.ir.dims import Atom, Dim, Shape, Size
 from fusewright.ir.graph import Graph, Node, Value
@@ -190,7 +190,7 @@ class _GraphWriter:
                 self.sizes_tensor(outputs, **attrs)
             case "If" | "Loop" | "Scan":
                 self.control(node, inputs, outputs)
-            case "onnx_reference" | "onnx_deferred":
+            case name if name in KEPT_WHOLE:
                 self.verbatim(onnx.ModelProto.FromString(attrs["model"]), inputs, outputs)
             case op_type:
                 needed = _opset_for(op_type, node.inputs[0].dtype, node.output.dtype)

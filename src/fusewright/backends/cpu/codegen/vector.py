@@ -16,7 +16,7 @@ from fusewright.backends.cpu.targets import Target
 from fusewright.ir.dims import Dim, Size
 from fusewright.ir.op import DType
 
-BOOL, U8, I32, I64 = map(np.dtype, (bool, np.uint8, np.int32, np.int64))
+BOOL, U8, U32, I32, I64 = map(np.dtype, (bool, np.uint8, np.uint32, np.int32, np.int64))
 F16, F32, F64 = map(np.dtype, (np.float16, np.float32, np.float64))
 
 Operand: TypeAlias = "Vec | float"

@@ -263,3 +263,44 @@ def sin(x: Vec) -> Vec:
 
 def cos(x: Vec) -> Vec:
     return _sine(x, 1)
+
+
+def _in_float64(function: Callable[[Vec], Vec]) -> Callable[[Vec], Vec]:
+    """A function of float32 that is rare enough to be computed plainly, and rounded once."""
+
+    def rounded(x: Vec) -> Vec:
+        _floats(x, F32)
+        return function(x.to(F64)).to(F32)
+
+    return rounded
+
+
+def _arctan(x: Vec) -> Vec:
+    """The angle is taken from the nearest of 0, 45 and 90 degrees, which leaves a short series."""
+    size = abs(x)
+    steep, middling = size > math.tan(3 * math.pi / 8), size > math.tan(math.pi / 8)
+    top = where(steep, -1, where(middling, size - 1, size))
+    r = top / where(steep, size, where(middling, size + 1, 1))
+    series = _polynomial(r * r, [(-1) ** k / (2 * k + 1) for k in range(10)])
+    start = where(steep, math.pi / 2, where(middling, math.pi / 4, 0.0))
+    return fma(r, series, start).call("copysign", x)
+
+
+def _odd(function: Callable[[Vec], Vec]) -> Callable[[Vec], Vec]:
+    return _in_float64(lambda x: function(abs(x)).call("copysign", x))
+
+
+def tan(x: Vec) -> Vec:
+    return sin(x) / cos(x)
+
+
+arctan = _in_float64(_arctan)
+arcsin = _in_float64(lambda x: _arctan(x / sqrt(1 - x * x)))
+arccos = _in_float64(lambda x: 2 * _arctan(sqrt((1 - x) / (1 + x))))
+sinh = _odd(lambda x: (expm1(x) - expm1(-x)) * 0.5)
+cosh = _in_float64(lambda x: (exp(x) + exp(-x)) * 0.5)
+arcsinh = _odd(
+    lambda x: where(x > 1, log(x + sqrt(x * x + 1)), log1p(x + x * x / (1 + sqrt(x * x + 1))))
+)
+arccosh = _in_float64(lambda x: log(x + sqrt(x - 1) * sqrt(x + 1)))
+arctanh = _odd(lambda x: 0.5 * log1p(2 * x / (1 - x)))

@@ -25,6 +25,8 @@ from fusewright.ir.expr import Index, broadcast_index, flatten, unflatten
 from fusewright.ir.graph import Clone, Graph, Node, Value
 
 BLOCK_ROWS = 30
+TASK_ROWS = 32 * BLOCK_ROWS
+"""Ctrl-C takes effect between tasks, so a long head must be several."""
 
 
 def _inline_scores(k: Kernel) -> tuple[Value, Value]:
@@ -85,6 +87,7 @@ class _Attention:
 
         # Each task packs its head's keys anew, so split a head only as far as the threads need.
         wanted = dims.ceildiv(4 * THREADS - 3, dims.maximum(batches, 1))
+        wanted = dims.maximum(wanted, dims.ceildiv(self.queries, TASK_ROWS))
         self.parts = dims.minimum(wanted, dims.ceildiv(self.queries, BLOCK_ROWS))
         self.batch, self.part = k.task(batches, self.parts)
 

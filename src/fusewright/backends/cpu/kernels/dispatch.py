@@ -10,13 +10,14 @@ from __future__ import annotations
 
 from functools import cache
 
-from fusewright.backends.cpu.calling import LAUNCH_HEADER, LINE, Board, Member
+from fusewright.backends.cpu.calling import LAUNCH_HEADER, LINE, Base, Board, Member, Status
 from fusewright.backends.cpu.codegen.function import Function
 from fusewright.backends.cpu.codegen.linking import link
 from fusewright.backends.cpu.codegen.memory import Pointer
 from fusewright.backends.cpu.codegen.object_code import Module
 from fusewright.backends.cpu.codegen.processor import flushing_denormals, pause
 from fusewright.backends.cpu.codegen.vector import I32, I64, Vec, where
+from fusewright.backends.cpu.kernels import steering
 from fusewright.backends.cpu.loader import Code
 from fusewright.backends.cpu.targets import TARGETS, Target
 from fusewright.ir.dims import Size
@@ -88,29 +89,30 @@ def _share_launch(f: Function, board: Pointer, launch: Pointer, tasks: Size) -> 
 
 
 def _run(target: Target) -> Function:
-    """run(launches, count, bases, scratch, scratch bytes a thread, board or null, rounds, width)
-
-    It walks the table `rounds` times, each with the next `width` entries of `bases`.
-    """
-    f = Function(target, [None, I64, None, None, I64, None, I64, I64])
-    launches, count, all_bases, scratch, scratch_bytes, board, rounds, width = f.parameters
+    """run(first launch, end of the last, bases, scratch, its bytes a thread, board or null)"""
+    f = Function(target, [None, I64, None, None, I64, None])
+    first, end, bases, scratch, scratch_bytes, board = f.parameters
     board, in_team = board.of(I64), board.address() != 0
+    status = (bases.of(I64) + Base.STATUS).load_pointer(I64)
     with f.when(in_team):
+        (board + Board.BASES).store_pointer(bases)
         (board + Board.SCRATCH).store_pointer(scratch)
         (board + Board.SCRATCH_BYTES).store(scratch_bytes)
-    with flushing_denormals(f), f.loop(f.name(rounds, 0)) as turn:
-        bases, cursor = all_bases.of(I64) + f.index(turn) * width, f.cursor(launches.of(I64))
-        with f.loop(f.name(count, 0)):
-            launch = cursor.advance(0)
-            tasks = f.name((launch + 1).load(), 0)
-            for shared in f.branches(in_team & f.less(1, tasks)):
-                if shared:
-                    (board + Board.BASES).store_pointer(bases)
-                    _share_launch(f, board, launch, tasks)
-                else:
-                    with f.loop(tasks) as task:
-                        _run_task(f, launch, bases, task, scratch)
-            cursor.advance((launch + 2).load())
+    cursor = f.cursor(first.of(I64))
+    with flushing_denormals(f), f.forever() as leave_if:
+        launch = cursor.advance(0)
+        leave_if((launch.address() == end) | ((status + Status.STOPPED_BY).atomic_load() != 0))
+        tasks = f.name((launch + 1).load(), 0)
+        for shared in f.branches(in_team & f.less(1, tasks)):
+            if shared:
+                _share_launch(f, board, launch, tasks)
+            else:
+                with f.loop(tasks) as task:
+                    _run_task(f, launch, bases, task, scratch)
+        cursor.advance((launch + 2).load())
+        with f.when((jump := (status + Status.JUMP).load()) != 0):
+            cursor.advance(jump)
+            (status + Status.JUMP).store(0)
     return f
 
 
@@ -143,7 +145,7 @@ def _work(target: Target) -> Function:
 
 @cache
 def dispatcher_code(arch: str) -> Code:
-    """`run`, `work`, and `nothing`, which takes the place of a cancelled kernel.
+    """`run`, `work`, and the routines of `steering`.
 
     It uses the architecture's baseline instructions, so one engine's copy can serve every engine.
     """
@@ -151,5 +153,6 @@ def dispatcher_code(arch: str) -> Code:
     module = Module(target)
     module.add(_run(target), "run")
     module.add(_work(target), "work")
-    module.add(Function(target, []), "nothing")
+    for name, routine in steering.routines(target).items():
+        module.add(routine, name)
     return link([module.object_code()])

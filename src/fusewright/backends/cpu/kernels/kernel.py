@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from fusewright.backends.cpu.calling import Base
+from fusewright.backends.cpu.calling import Base, Status
 from fusewright.backends.cpu.codegen.function import Function
 from fusewright.backends.cpu.codegen.memory import CACHE_LINE, Pointer
 from fusewright.backends.cpu.codegen.vector import I32, I64, Vec, computed
@@ -201,10 +201,10 @@ class Kernel(Function):
         )
 
     def report(self, lookup: Lookup, index: Vec) -> None:
-        status = self._base(int(Base.REPORT)).of(I64)
+        status = self._base(int(Base.STATUS)).of(I64)
         first = status.compare_and_swap(self.constant(0, I64), self.parameters[0].address())
         with self.when(first):
-            for cell, value in enumerate((len(self.lookups), index, lookup.size), start=1):
+            for cell, value in enumerate((len(self.lookups), index, lookup.size), Status.LOOKUP):
                 (status + cell).store(value)
         self.lookups.append(lookup)
 

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
 from fusewright.backends.common.conv_transpose import by_phases
 from fusewright.backends.common.layout import come_to_rest, windowed
 from fusewright.backends.common.ops import depthwise_conv, is_depthwise
+from fusewright.backends.cpu.codegen.vector import has_registers_for
+from fusewright.backends.cpu.ops.places import non_zero
 from fusewright.backends.cpu.passes import packing
 from fusewright.backends.cpu.passes.integer import integer_rules
 from fusewright.backends.cpu.support import SUPPORT, is_native
 from fusewright.backends.cpu.targets import Target
 from fusewright.ir import dims
 from fusewright.ir.builder import Builder
-from fusewright.ir.graph import Node, Value
+from fusewright.ir.graph import Graph, Node, Value
+from fusewright.ir.rebuild import copy_node, rebuild
 from fusewright.passes.denormals import widen_denormals
 from fusewright.passes.folding import COMMON_SUBEXPRESSIONS
 from fusewright.passes.patterns import op
@@ -33,6 +37,17 @@ def rows_first(b: Builder, context: Context, root: Node, x: Value) -> Value | No
         return None
     *others, last = root.attrs["axes"]
     return b.op(root.op, b.op(root.op, x, axes=[last]), axes=others)
+
+
+def _split_non_zero(graph: Graph, context: Context) -> Graph:
+    def is_split(node: Node) -> bool:
+        x = node.inputs[0] if node.op.name == "NonZero" else None
+        return bool(x and x.rank and has_registers_for(x.dtype))
+
+    def visit(b: Builder, node: Node) -> Sequence[Value]:
+        return non_zero(b, *node.inputs) if is_split(node) else copy_node(b, node)
+
+    return rebuild(graph, visit) if any(map(is_split, graph.nodes)) else graph
 
 
 def _packing_rules(target: Target) -> list[Rule]:
@@ -68,6 +83,7 @@ def lowering(target: Target) -> Pass:
     return in_turn(
         Pass("lower", lambda graph, context: SUPPORT.expand_others(graph)),
         Pass("lower", lambda graph, context: widen_denormals(graph)),
+        Pass("lower", _split_non_zero),
         gradients,
         rewrite_pass("lower", [*rules, *_packing_rules(target)]),
         Pass("lower", COMMON_SUBEXPRESSIONS.run),
