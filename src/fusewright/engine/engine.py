@@ -13,6 +13,7 @@ from typing import Any
 from fusewright.backends.protocol import Backend, Executable
 from fusewright.engine.admission import Admission, blame
 from fusewright.engine.store.engine_file import StoredOptions
+from fusewright.engine.stream import Stream
 from fusewright.errors import InputError
 from fusewright.ir.graph import Graph, Value
 from fusewright.ir.guards import GuardError
@@ -98,6 +99,10 @@ class Engine:
             return dict(zip(self._graph.outputs, results, strict=True))
         except GuardError as error:
             raise blame(self._graph, arrays, error) from None
+
+    def stream(self, *, carry: Mapping[str, str]) -> Stream:
+        """Runs with state. `carry` maps outputs to the inputs that they feed in the next run."""
+        return Stream(self._graph, self.run, carry)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an engine file for `fusewright.load_engine`. If this fails, `path` is as it was."""
