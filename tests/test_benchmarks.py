@@ -8,7 +8,7 @@ import onnx
 import pytest
 from typer.testing import CliRunner
 
-from benchmarks import data, revision, serving, zoo
+from benchmarks import data, layers, revision, serving, zoo
 from benchmarks.__main__ import MEASUREMENTS, app
 from benchmarks.measurements import spread
 from tests.backends.test_peers import needs
@@ -55,6 +55,24 @@ def test_all_tables_and_the_plot(measure, tmp_path):
 def test_an_output_past_its_tolerance_fails(measure):
     result = measure(-1, "--measure", "accuracy")
     assert result.exit_code == 1 and "FAILED" in result.stdout
+
+
+@needs("onnxruntime")
+@needs("openvino")
+def test_layers_are_filtered_checked_and_ranked(tmp_path):
+    chosen = ["--filter", "depthwise 1x7|narrow 3x3 3>8|attention 16 ", "--worst", "1"]
+    result = CliRunner().invoke(layers.app, [*chosen, "--seconds", "0", "--json", tmp_path / "j"])
+    rows = json.loads((tmp_path / "j").read_text())
+    assert result.exit_code == 0 and len(rows) == 3
+    worst = min(rows, key=lambda row: row["speed-up"])
+    assert worst["layer"] in result.stdout.partition("The least speed-ups")[2]
+    for pattern in ("(", "no such layer"):
+        assert CliRunner().invoke(layers.app, ["--filter", pattern]).exit_code == 2
+
+
+def test_every_swept_layer_is_a_valid_model():
+    for layer in layers.LAYERS.values():
+        onnx.checker.check_model(layer.model(2), full_check=True)
 
 
 def test_a_spread_pairs_the_figures_of_one_round():

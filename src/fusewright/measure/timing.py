@@ -51,13 +51,14 @@ def race(
     calls: Mapping[str, Callable[[], object]],
     seconds: float,
     announce: Callable[[str], None] = lambda text: None,
+    pause: float | None = None,
 ) -> dict[str, Times]:
     """Time each of `calls` for about `seconds` in all. A round's first call only warms up."""
-    times = {name: Times() for name in calls}
+    times, pause = {name: Times() for name in calls}, PAUSE if pause is None else pause
     for number in range(ROUNDS):
         for name, call in calls.items():
             announce(f"Timing {name}, round {number + 1} of {ROUNDS}")
-            time.sleep(PAUSE if len(calls) > 1 else 0)
+            time.sleep(pause if len(calls) > 1 else 0)
             call()
             samples, clock = list[float](), time.perf_counter
             cpu, deadline = time.process_time(), clock() + seconds / ROUNDS
