@@ -77,7 +77,8 @@ def check(model, *feeds, compiled=False):
     saved = to_onnx(graph)
     if all(value.ranked for value in (*graph.inputs, *graph.outputs.values())):
         onnx.checker.check_model(saved, full_check=True)
-    assert [entry.domain for entry in saved.opset_import] == [""]
+    packed = ["com.microsoft"] * any(node.op_type == "MatMulNBits" for node in saved.graph.node)
+    assert [entry.domain for entry in saved.opset_import] == ["", *packed]
     engine = fw.compile(graph, threads=1) if compiled else None
     for feed in feeds:
         expected = in_onnxruntime(model, feed)

@@ -3,6 +3,7 @@
 from fusewright.ops import (  # noqa: F401
     attention,
     batch_norm,
+    blockwise,
     control,
     delegated,
     draws,

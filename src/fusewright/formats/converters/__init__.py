@@ -2,6 +2,7 @@
 
 from fusewright.formats.converters import (  # noqa: F401
     arithmetic,
+    blockwise,
     control,
     features,
     grid_sample,

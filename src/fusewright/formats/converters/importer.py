@@ -91,6 +91,8 @@ class Importer(Builder):
         """The ONNX type of each value that is a sequence, a map or an optional."""
         self.wanted: list[bool] = []
         """For each output of the node, whether the model names it."""
+        self.in_blocks: dict[Value, Any] = {}
+        """The blockwise weights behind a float matrix, which a product reads instead."""
         self._bound: dict[Value, Array] = {}
         self._spelling, self._spelling_from = self.names, 0
         """The names of the node that is being converted, and where its own nodes start."""

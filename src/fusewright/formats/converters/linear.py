@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 
+from fusewright.formats.converters.blockwise import as_packed
 from fusewright.formats.converters.importer import Importer, converts
 from fusewright.ir import dims
 from fusewright.ir.graph import Value
@@ -14,7 +15,9 @@ Labelled = tuple[Value, list[str]]
 """A tensor with a label for each axis."""
 
 
-converts("MatMul")(compose.matmul)
+@converts("MatMul")
+def _matmul(b: Importer, x: Value, y: Value) -> Value:
+    return compose.matmul(b, x, as_packed(b, y))
 
 
 @converts("Gemm")
@@ -32,7 +35,7 @@ def gemm(
     b.require(x.rank >= 1 and y.rank == 2, "its inputs must be rows and a matrix")
     x = compose.move_axis(b, x, -1, -2) if transA else x
     y = compose.transpose(b, y, (1, 0)) if transB else y
-    product = compose.scaled(b, compose.matmul(b, x, y), alpha)
+    product = compose.scaled(b, _matmul(b, x, y), alpha)
     return b.Add(product, compose.scaled(b, addend, beta)) if addend and beta else product
 
 

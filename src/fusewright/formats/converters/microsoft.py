@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from fusewright.formats.converters import quantization
-from fusewright.formats.converters.importer import MICROSOFT, Importer, NoCoreForm, converts
+from fusewright.formats.converters.importer import MICROSOFT, Importer, converts
 from fusewright.formats.converters.linear import gemm
 from fusewright.formats.converters.normalization import moments, normalize
 from fusewright.formats.converters.recurrent import activation
 from fusewright.formats.converters.window import conv
-from fusewright.ir import dims
 from fusewright.ir.graph import Value
 from fusewright.ops import compose
 
@@ -132,51 +131,6 @@ def _embed_norm(
     y = normalize(b, "LayerNormalization", total, 2, _wide(b, scale), _wide(b, shift), epsilon)
     y, total = (compose.cast(b, value, word_table.dtype) for value in (y, total))
     return [y, lengths, total]
-
-
-@converts("MatMulNBits", domain=MICROSOFT)
-def _matmul_n_bits(
-    b: Importer,
-    x: Value,
-    packed: Value,
-    scales: Value,
-    zeros: Value | None = None,
-    groups: Value | None = None,
-    bias: Value | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,
-) -> Value:
-    """`groups` names the block whose scale and zero point each of the K inputs takes."""
-    if bits not in (2, 4, 8):
-        raise NoCoreForm("other widths than 2, 4 and 8 bits")
-    blocks = dims.ceildiv(K, block_size)
-
-    def columns(v: Value, each: int) -> Value:
-        """[blocks, each, N] from N rows of numbers, where a byte holds several, lowest first."""
-        v = compose.transpose(b, compose.reshape(b, v, (N, 1, v.size // N)), (2, 1, 0))
-        if v.dtype == np.uint8 and bits < 8:
-            v = quantization.bit_fields(b, v, bits, 1)
-        rows = compose.narrow(b, compose.reshape(b, v, (v.size // N, N)), 0, 0, blocks * each)
-        return compose.reshape(b, rows, (blocks, each, N))
-
-    steps, scale = columns(packed, block_size), columns(scales, 1)
-    zero = columns(zeros, 1) if zeros else b.constant(1 << bits - 1, np.uint8)
-    if groups:
-        chosen = compose.pad(b, groups, [0], [blocks * block_size - groups.shape[0]])
-        scale, zero = (
-            compose.reshape(b, b.Gather(v, chosen, axis=0), steps.shape) if v.rank else v
-            for v in (scale, zero)
-        )
-    if zero.dtype == np.uint8:
-        weights = b.DequantizeLinear(steps, scale, zero)
-    else:
-        weights = b.Mul(b.Sub(compose.cast(b, steps, zero.dtype), zero), scale)
-    matrix = compose.narrow(b, compose.reshape(b, weights, (blocks * block_size, N)), 0, 0, K)
-    return compose.plus(b, compose.matmul(b, x, matrix), bias)
 
 
 @converts("MatMulIntegerToFloat", domain=MICROSOFT)

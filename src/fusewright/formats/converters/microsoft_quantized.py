@@ -13,6 +13,7 @@ from fusewright.formats.converters.quantization import dequantize, quantize
 from fusewright.ir import dims
 from fusewright.ir.graph import Value
 from fusewright.ops import compose
+from fusewright.ops.blockwise import bit_fields
 
 
 def _in_floats(b: Importer, compute: Callable[..., Value], *inputs: Any, count: int = 1) -> Value:
@@ -127,7 +128,7 @@ def _gather_blocks(
     def steps(v: Value, places: Value, count: Any) -> Value:
         v = b.Gather(quantization.unpacked(b, v), places, axis=axis)
         if each > 1:
-            parts = quantization.bit_fields(b, compose.unsqueeze(b, v, -1), bits, v.rank)
+            parts = bit_fields(b, compose.unsqueeze(b, v, -1), bits, v.rank)
             v = compose.reshape(b, parts, (*v.shape[:-1], v.shape[-1] * each))
             v = compose.narrow(b, v, -1, 0, count)
         return compose.cast(b, v, np.float32)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fusewright.formats.converters.blockwise import note_blocks
 from fusewright.formats.converters.importer import Importer, NoCoreForm, converts
 from fusewright.formats.converters.window import conv
 from fusewright.formats.element_types import dtype_of
@@ -64,12 +65,6 @@ def unpacked(b: Importer, x: Value) -> Value:
     return x
 
 
-def bit_fields(b: Importer, x: Value, bits: int, axis: int) -> Value:
-    """The numbers that each byte holds, lowest first, along an `axis` of length 1."""
-    places = b.constant(1 << np.arange(0, 8, bits, dtype=np.uint8))
-    return b.Mod(b.Div(x, compose.along(b, places, axis, x.rank)), 1 << bits, fmod=0)
-
-
 @converts("DequantizeLinear")
 def dequantize(
     b: Importer,
@@ -81,13 +76,14 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
-    x = unpacked(b, x)
+    given, x = (x, scale, zero), unpacked(b, x)
     zero = unpacked(b, zero) if zero else b.constant(0, x.dtype)
     _require_integers(x.dtype)
     _require_integers(zero.dtype)
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
     scale = scale if scale.dtype == dtype else compose.widen(b, scale)
     y = b.DequantizeLinear(x, *(_spread(b, v, x, axis, block_size) for v in (scale, zero)))
+    note_blocks(b, y, *given, axis, block_size)
     return compose.cast(b, y, dtype)
 
 

@@ -11,15 +11,17 @@ import numpy as np
 
 from fusewright.errors import UnsupportedError
 from fusewright.formats.converters.arithmetic import UNCHANGED
+from fusewright.formats.converters.importer import MICROSOFT
 from fusewright.formats.converters.resampling import DEFAULTS, scaled_length
 from fusewright.formats.element_types import elem_type_of
 from fusewright.ir import dims
 from fusewright.ir.builder import Builder, expand
 from fusewright.ir.dims import Dim, Shape
-from fusewright.ir.graph import Node, Value
+from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.op import Op, Type
-from fusewright.ir.rebuild import copy_node
+from fusewright.ir.rebuild import copy_node, inline, rebuild
 from fusewright.ops import compose
+from fusewright.ops.blockwise import DEQUANTIZE_BLOCKS, pack_bits
 from fusewright.ops.reduction import extreme
 from fusewright.ops.window import window_axes
 
@@ -38,9 +40,17 @@ OMITTED = Value("", np.dtype(bool), (), data=np.zeros((), bool))
 """Stands for an optional input that is left out."""
 
 
+def spelled(graph: Graph) -> Graph:
+    """`graph` in ONNX's own ops. Blockwise weights come last, as a product may take them packed."""
+    while not all(is_spelled(node) or node.op is DEQUANTIZE_BLOCKS for node in graph.nodes):
+        graph = rebuild(graph, spell)
+    unpacked = inline(graph, lambda node: node.op is DEQUANTIZE_BLOCKS)
+    return graph if unpacked is graph else spelled(unpacked)
+
+
 def spell(b: Builder, node: Node) -> Sequence[Value]:
     """Add what stands for `node`. The result may hold core ops that need spelling in turn."""
-    if is_spelled(node):
+    if is_spelled(node) or node.op is DEQUANTIZE_BLOCKS:
         return copy_node(b, node)
     spelling = _SPELLINGS.get(node.op.name)
     types = [v.type for v in copy_node(Builder(), node)] if spelling else []
@@ -231,8 +241,27 @@ def _digits(b: Builder, x: Value) -> list[tuple[Value, Value]]:
     return digits
 
 
+def _matmul_n_bits(b: Builder, t: Type, x: Value, weights: Node) -> Value | None:
+    """None for what ONNX Runtime has no kernel for."""
+    (packed, scales, *zeros), attrs = weights.inputs, weights.attrs
+    bits, block = attrs["bits"], attrs["block"]
+    if t.dtype not in (np.float32, np.float16) or block not in (16, 32, 64, 128, 256):
+        return None
+    if packed.size == 0 or any(value.data is None for value in weights.inputs):
+        return None
+    if zeros and (data := zeros[0].data) is not None:
+        if data.dtype == np.uint8 and data.max() < 1 << bits:
+            zeros = [b.constant(pack_bits(data, bits), name=zeros[0].name)]
+        elif data.dtype == np.uint8 or bits != 4:
+            return None
+    sizes = {"K": attrs["depth"], "N": packed.shape[0], "bits": bits, "block_size": block}
+    return _onnx(b, "MatMulNBits", t, x, packed, scales, *zeros, domain=MICROSOFT, **sizes)
+
+
 @_spells("MatMul")
 def _matmul(b: Builder, t: Type, x: Value, y: Value) -> Value:
+    if y.node and y.node.op is DEQUANTIZE_BLOCKS and (packed := _matmul_n_bits(b, t, x, y.node)):
+        return packed
     if t.dtype == np.int32:
         match _digits(b, x), _digits(b, y):
             case [(left, left_zero)], [(right, right_zero)]:

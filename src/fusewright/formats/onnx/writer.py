@@ -19,12 +19,11 @@ from fusewright.atomic import replacing
 from fusewright.errors import UnsupportedError
 from fusewright.formats.element_types import elem_type_of
 from fusewright.formats.onnx import structure
-from fusewright.formats.onnx.spelling import KEPT_WHOLE, OMITTED, is_spelled, spell
+from fusewright.formats.onnx.spelling import KEPT_WHOLE, OMITTED, spelled
 from fusewright.ir import dims
 from fusewright.ir.dims import Atom, Dim, Shape, Size
 from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.op import Array, DType
-from fusewright.ir.rebuild import rebuild
 
 OPSET = 20
 """The opset that is written, unless the graph holds an op that came later. From 21 on, ONNX
@@ -133,8 +132,7 @@ class _GraphWriter:
         self, graph: Graph, inputs: Sequence[str], outputs: Sequence[str], own: int
     ) -> onnx.GraphProto:
         """Write `graph`. Its first `own` inputs are its own; the rest name outer graphs' values."""
-        while not all(map(is_spelled, graph.nodes)):
-            graph = rebuild(graph, spell)
+        graph = spelled(graph)
         names = dict(zip(graph.inputs, inputs, strict=True)) | {OMITTED: ""}
         results = list(zip(graph.outputs.values(), outputs, strict=True))
         wanted = {v: name for v, name in results[::-1] if v.node and v.node.op.name != "Bind"}
@@ -192,6 +190,9 @@ class _GraphWriter:
                 self.control(node, inputs, outputs)
             case name if name in KEPT_WHOLE:
                 self.verbatim(onnx.ModelProto.FromString(attrs["model"]), inputs, outputs)
+            case op_type if "domain" in attrs:
+                self.model.opsets.setdefault(attrs["domain"], 1)
+                self.emit(op_type, inputs, outputs, **attrs)
             case op_type:
                 needed = _opset_for(op_type, node.inputs[0].dtype, node.output.dtype)
                 self.model.opsets[""] = max(self.model.opsets[""], needed)
