@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json as json_format
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Option
@@ -28,6 +28,13 @@ def main(
     zoo: command.Zoo = command.DEFAULT_ZOO,
     threads: command.Threads = 2,
     seconds: command.Seconds = 3.0,
+    precision: Annotated[
+        Literal["fp32", "fp16", "bf16"],
+        Option(help="Fusewright's. In 16 bits, OpenVINO as it comes counts among the peers."),
+    ] = "fp32",
+    as_it_comes: Annotated[
+        bool, Option("--as-it-comes", help="Also show OpenVINO in the precision that it chooses.")
+    ] = False,
     stream_length: Annotated[int, Option(min=1, help="The shapes in a stream.")] = 200,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the speeds as SVG.")] = None,
     json: command.JsonFile = None,
@@ -40,13 +47,20 @@ def main(
     """
     chosen = command.choose(models or ["all"], MODELS)
     wanted = command.choose([*(measure or ["speed"]), *["speed"] * bool(plot)], MEASUREMENTS)
-    bench = Bench(zoo, thread_count(threads), seconds, stream_length)
+    bench = Bench(
+        zoo,
+        thread_count(threads),
+        seconds,
+        stream_length,
+        precision=precision,
+        as_it_comes=as_it_comes,
+    )
     if PER_MODEL.keys() & wanted:
         for name in chosen:
             with command.progress(f"Building {name}"):
                 MODELS[name].file(zoo)
 
-    print(report.machine(bench.threads) + "\n")
+    print(report.machine(bench.threads, "float32" if precision == "fp32" else precision) + "\n")
     tables: dict[str, list[Row]] = {}
     for key in wanted:
         with command.progress() as bench.announce:

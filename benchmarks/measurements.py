@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,8 +25,17 @@ from fusewright.backends import CpuBackend
 from fusewright.backends.peers.peer import Session
 from fusewright.measure.counts import all_nodes
 from fusewright.measure.profile import profile
-from fusewright.measure.timing import PAUSE, find_peer, left_dynamic, open_peer, race, timed
+from fusewright.measure.timing import (
+    AS_IT_COMES,
+    PAUSE,
+    find_peer,
+    left_dynamic,
+    open_peer,
+    race,
+    timed,
+)
 from fusewright.scan.compare import compare
+from fusewright.scan.verification import usual_rtol
 
 Row = dict[str, Any]
 
@@ -44,20 +53,34 @@ class Bench:
     stream_length: int
     announce: Callable[[str], None] = lambda text: None
     failures: list[str] = field(default_factory=list)
+    precision: str = "fp32"
+    as_it_comes: bool = False
+    """Whether OpenVINO also runs in the precision that it chooses."""
+
+    @property
+    def rivals(self) -> tuple[str, ...]:
+        """The peers that a speed-up is over. In 16 bits, the peers may round too."""
+        return PEERS if self.precision == "fp32" else (*PEERS, AS_IT_COMES)
+
+    def tolerance(self, model: Model) -> float:
+        if self.precision == "fp32":
+            return model.tolerance
+        return max(model.tolerance, usual_rtol(self.precision))
 
     def compile(self, model: Model, shape: Shape, threads: int) -> fw.Engine:
         self.announce(f"Compiling {model.name}")
-        return _compile(model.file(self.zoo), model.inputs(shape), threads)
+        return _compile(model.file(self.zoo), model.inputs(shape), threads, self.precision)
 
     def peers(self, model: Model, inputs: Inputs, threads: int) -> dict[str, Session]:
         """With the shapes of `inputs` fixed. Without any inputs, the shapes stay dynamic."""
         file = model.file(self.zoo)
-        return {name: open_peer(find_peer(name), file, inputs, threads) for name in PEERS}
+        names = (*PEERS, AS_IT_COMES) if self.as_it_comes else self.rivals
+        return {name: open_peer(find_peer(name), file, inputs, threads) for name in names}
 
     def error(self, model: Model, got: dict[str, Any], expected: Sequence[Any]) -> float:
         """Against ONNX Runtime's outputs, over their largest magnitude. Too much is a failure."""
         pairs = zip(got.items(), expected, strict=True)
-        differences = [compare(*ours, theirs, 0, model.tolerance) for ours, theirs in pairs]
+        differences = [compare(*ours, theirs, 0, self.tolerance(model)) for ours, theirs in pairs]
         self.failures += [f"{model.name}: {d}" for d in differences if d.problem]
         return max(d.error / (d.scale or 1) for d in differences)
 
@@ -67,26 +90,37 @@ class Bench:
         runs = {name: engine.run for name, engine in ours.items()} | peers
         calls = {name: partial(run, inputs) for name, run in runs.items()}
         times = race(calls, self.seconds, lambda text: self.announce(f"{model.name}: {text}"))
-        row = _standings({name: 1e3 * each.p50 for name, each in times.items()}, "ms")
-        faster = min((times[name] for name in PEERS), key=lambda each: each.p50)
+        row = self.standings({name: 1e3 * each.p50 for name, each in times.items()}, "ms")
+        faster = min((times[name] for name in self.rivals), key=lambda each: each.p50)
         row["spread"] = spread(faster.round_medians, times[OURS].round_medians)
-        return row | {"error": self.error(model, ours[OURS].run(inputs), peers[ORACLE](inputs))}
+        expected = peers[ORACLE](inputs)
+        row["error"] = self.error(model, ours[OURS].run(inputs), expected)
+        if AS_IT_COMES in peers:
+            for name in ("openvino", AS_IT_COMES):
+                row[f"{name} error"] = _peer_error(peers[name](inputs), expected)
+        return row
+
+    def standings(self, times: dict[str, float], unit: str) -> Row:
+        lead = min(times[name] for name in self.rivals) / times[OURS]
+        return {f"{name} {unit}": each for name, each in times.items()} | {"speed-up": lead}
 
 
-def _compile(file: Path, inputs: Inputs, threads: int) -> fw.Engine:
+def _peer_error(got: Sequence[Any], expected: Sequence[Any]) -> float:
+    differences = (compare("", *pair, 0, 0) for pair in zip(got, expected, strict=True))
+    return max(d.error / (d.scale or 1) for d in differences)
+
+
+def _compile(file: Path, inputs: Inputs, threads: int, precision: str) -> fw.Engine:
     graph = fw.load(file)
-    return fw.compile(graph, shapes=left_dynamic(graph, inputs), threads=threads)
+    return fw.compile(
+        graph, shapes=left_dynamic(graph, inputs), threads=threads, precision=precision
+    )
 
 
 def spread(dividends: Iterable[float], divisors: Iterable[float]) -> tuple[float, float]:
     """The least and the greatest ratio of two figures that were measured in the same round."""
     ratios = [dividend / divisor for dividend, divisor in zip(dividends, divisors, strict=True)]
     return min(ratios), max(ratios)
-
-
-def _standings(times: dict[str, float], unit: str) -> Row:
-    lead = min(times[name] for name in PEERS) / times[OURS]
-    return {f"{name} {unit}": each for name, each in times.items()} | {"speed-up": lead}
 
 
 def speed(bench: Bench, model: Model) -> Iterator[Row]:
@@ -120,19 +154,20 @@ def accuracy(bench: Bench, model: Model) -> Iterator[Row]:
     for shape in sorted({model.shape, model.batch(3), *model.also_checked_at}):
         inputs = model.inputs(shape)
         error = bench.error(model, engine.run(inputs), oracle(inputs))
-        yield {"shape": shape, "error": error, "allowed error": model.tolerance}
+        yield {"shape": shape, "error": error, "allowed error": bench.tolerance(model)}
 
 
 def compiling(bench: Bench, model: Model) -> Iterator[Row]:
     """Loading and compiling in a new process, and the first run at a new shape"""
     bench.announce(f"Compiling {model.name}")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        yield fresh.submit(_cold_start, model, model.file(bench.zoo), bench.threads).result()
+        file = model.file(bench.zoo)
+        yield fresh.submit(_cold_start, model, file, bench.threads, bench.precision).result()
 
 
-def _cold_start(model: Model, file: Path, threads: int) -> Row:
+def _cold_start(model: Model, file: Path, threads: int, precision: str) -> Row:
     inputs = model.inputs(model.shape)
-    engine, seconds = timed(lambda: _compile(file, inputs, threads))
+    engine, seconds = timed(lambda: _compile(file, inputs, threads, precision))
     engine.run(inputs)
     stalls = []
     for shape in (model.batch(2), model.batch(3), *model.also_checked_at):
@@ -170,7 +205,8 @@ def stream(bench: Bench, model: Model) -> Iterator[Row]:
                 totals[name] += seconds
             worst = max(worst, *map(partial(bench.error, model), outputs[OURS], outputs[ORACLE]))
     compiled = loading_code.call_count
-    yield {"shapes": len(shapes), **_standings(totals, "s"), "error": worst, "compiles": compiled}
+    standings = bench.standings(totals, "s")
+    yield {"shapes": len(shapes), **standings, "error": worst, "compiles": compiled}
 
 
 def overhead(bench: Bench) -> Iterator[Row]:
@@ -182,11 +218,11 @@ def overhead(bench: Bench) -> Iterator[Row]:
     inputs = {"x": np.linspace(-1, 1, 8, dtype=np.float32)[None]}
     model = Model("relu", lambda path: onnx.save(proto, path, "protobuf"), lambda _: inputs, (1, 8))
     with tempfile.TemporaryDirectory() as folder:
-        own = Bench(Path(folder), bench.threads, bench.seconds, 0, bench.announce, bench.failures)
+        own = replace(bench, zoo=Path(folder))
         engine = own.compile(model, model.shape, bench.threads)
         row = own.race(model, inputs, bench.threads, fusewright=engine)
-    times = {name: 1e3 * row[f"{name} ms"] for name in (OURS, *PEERS)}
-    yield _standings(times, "µs") | {"spread": row["spread"]}
+    times = {name: 1e3 * row[f"{name} ms"] for name in (OURS, *bench.rivals)}
+    yield bench.standings(times, "µs") | {"spread": row["spread"]}
 
 
 PER_MODEL = {

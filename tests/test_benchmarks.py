@@ -52,6 +52,17 @@ def test_all_tables_and_the_plot(measure, tmp_path):
 
 @needs("onnxruntime")
 @needs("openvino")
+@pytest.mark.parametrize("option", [["--as-it-comes"], ["--precision", "fp16"]])
+def test_openvino_as_it_comes_is_a_rival_only_in_16_bits(measure, tmp_path, option):
+    assert measure(1e-4, *option, "--json", "t.json").exit_code == 0
+    (row,) = json.loads((tmp_path / "t.json").read_text())["speed"]
+    rivals = ["onnxruntime", "openvino", *["openvino default"] * ("fp16" in option)]
+    assert row["speed-up"] == min(row[f"{name} ms"] for name in rivals) / row["fusewright ms"]
+    assert row["openvino error"] < 1e-5 and row["openvino default error"] < 0.1
+
+
+@needs("onnxruntime")
+@needs("openvino")
 def test_an_output_past_its_tolerance_fails(measure):
     result = measure(-1, "--measure", "accuracy")
     assert result.exit_code == 1 and "FAILED" in result.stdout

@@ -11,6 +11,7 @@ import pytest
 import fusewright as fw
 from fusewright.backends import BACKENDS
 from fusewright.backends.reference import ReferenceBackend
+from fusewright.measure.contest import named_peers
 from tests.backends.test_peers import needs
 from tests.cli.support import call, report
 from tests.formats.models import parse
@@ -149,6 +150,15 @@ def test_bench_against_the_peers():
     text = call("bench", "m.onnx", "--vs", "onnxruntime,openvino", *QUICK).stdout
     assert "speed of onnxruntime" in text and "speed of openvino" in text
     assert "disagrees" not in text and "match the reference" in text
+
+
+@needs("openvino")
+def test_bench_shows_openvino_in_float32_and_as_it_comes():
+    exact, default = named_peers(["openvino"]).values()
+    assert exact.config["INFERENCE_PRECISION_HINT"] == "f32" and not default.config
+    peers = report("bench", "m.onnx", "--vs", "openvino", *QUICK)["peers"]
+    assert list(peers) == ["openvino", "openvino default"]
+    assert peers["openvino"]["ok"] and peers["openvino default"]["relative_error"] < 0.05
 
 
 def test_bench_fails_on_a_wrong_result(monkeypatch):

@@ -13,9 +13,9 @@ from fusewright.cli.bench_results import show_profile, show_results
 from fusewright.cli.inputs import describe_made_up, gather_inputs
 from fusewright.engine.api import compile
 from fusewright.errors import InputError
-from fusewright.measure.contest import OURS, PEERS, hold_contest
+from fusewright.measure.contest import OURS, PEERS, hold_contest, named_peers
 from fusewright.measure.profile import take_profile
-from fusewright.measure.timing import Times, find_peer, left_dynamic, peak_memory, timed
+from fusewright.measure.timing import Times, left_dynamic, peak_memory, timed
 from fusewright.report.bench import bench_page
 from fusewright.runtime.threads import thread_count
 from fusewright.scan.program import Config, Program
@@ -81,7 +81,7 @@ def bench(
     if profile and not native:
         raise InputError("This back end has no kernels to profile. Use --backend cpu.")
     with terminal.progress(f"Loading {model}") as announce:
-        peers = {name: find_peer(name) for name in options.names(vs)}
+        peers = named_peers(options.names(vs))
         program = Program(model, [])
         graph, load_seconds = timed(lambda: program.graph)
         shapes = options.parse_shapes(graph, shape)

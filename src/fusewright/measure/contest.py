@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from fusewright.backends.peers.peer import Peer
 from fusewright.engine.engine import Engine
 from fusewright.errors import FusewrightError, UnsupportedError
-from fusewright.measure.timing import Times, find_peer, open_peer, race, timed
+from fusewright.measure.timing import AS_IT_COMES, Times, find_peer, open_peer, race, timed
 from fusewright.scan.peers import file_for_peers, require_safe
 from fusewright.scan.program import Program
 
@@ -58,6 +58,12 @@ def hold_contest(
             contest.start_seconds[name], calls[name] = took, partial(session, inputs)
     contest.times = race(calls, seconds, announce)
     return contest
+
+
+def named_peers(names: Iterable[str]) -> dict[str, Peer]:
+    """OpenVINO takes part twice: in float32, and as it comes."""
+    twice = {"openvino": ("openvino", AS_IT_COMES)}
+    return {each: find_peer(each) for name in names for each in twice.get(name, (name,))}
 
 
 def installed_peers() -> dict[str, Peer]:

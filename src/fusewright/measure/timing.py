@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.backends import OnnxRuntimeBackend, find_backend
+from fusewright.backends import OnnxRuntimeBackend, OpenVinoBackend, find_backend
 from fusewright.backends.peers.peer import Peer, Session
 from fusewright.engine.shapes import Range
 from fusewright.errors import InputError
@@ -22,6 +22,8 @@ from fusewright.ir.graph import Graph
 ROUNDS = 5
 PAUSE = 0.2
 """Seconds between engines, for the threads of the last one to stop spinning."""
+AS_IT_COMES = "openvino default"
+"""OpenVINO left to choose its number formats: bfloat16, where the processor multiplies that."""
 
 
 @dataclass
@@ -85,12 +87,14 @@ def left_dynamic(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Range]:
 
 
 def find_peer(name: str) -> Peer:
-    """The installed peer of this name, with the settings that its users get by default."""
-    peer = find_backend(name)
+    """The installed peer of this name, in float32 and otherwise as its users get it."""
+    peer = find_backend("openvino" if name == AS_IT_COMES else name)
     if not isinstance(peer, Peer):
         raise InputError(f"Cannot time against {name!r}. Use onnxruntime or openvino.")
     if isinstance(peer, OnnxRuntimeBackend):
         peer.config["session.force_spinning_stop"] = "0"
+    if isinstance(peer, OpenVinoBackend) and name == AS_IT_COMES:
+        peer.config.clear()
     peer.identity()
     return peer
 

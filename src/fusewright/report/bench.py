@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from fusewright.ir.graph import Graph
 from fusewright.measure.contest import OURS
 from fusewright.measure.profile import Profile
-from fusewright.measure.timing import Times
+from fusewright.measure.timing import AS_IT_COMES, Times
 from fusewright.measure.units import counted, show_bytes, show_seconds
 from fusewright.report.engines import engines_section
 from fusewright.report.graph import graph_section
@@ -46,8 +46,13 @@ def peer_problems(report: Figures) -> Iterator[str]:
     for name, result in report["peers"].items():
         if "failure" in result:
             yield result["failure"]
-        for problem in result.get("problems", ()):
-            yield f"{name} disagrees with the reference. {problem}"
+        elif name != AS_IT_COMES:
+            yield from (f"{name} disagrees with the reference. {it}" for it in result["problems"])
+        elif result["problems"]:
+            yield (
+                f"{name} is OpenVINO left to choose its precision. Its error, "
+                f"{result['relative_error']:.1e}, is more than is allowed here."
+            )
 
 
 def verdict(report: Figures) -> list[str]:
