@@ -19,12 +19,14 @@ if TYPE_CHECKING:
     from fusewright.engine.engine import Engine
     from fusewright.engine.saving import load_engine
     from fusewright.engine.shapes import Range
+    from fusewright.generate.generator import Generator
     from fusewright.quant.quantizer import quantize
     from fusewright.scan.verification import verify
 
 __all__ = [
     "Engine",
     "FusewrightError",
+    "Generator",
     "Graph",
     "Range",
     "compile",
@@ -42,6 +44,7 @@ __all__ = [
 
 _HOMES = {
     "Engine": "engine.engine",
+    "Generator": "generate.generator",
     "Range": "engine.shapes",
     "compile": "engine.api",
     "load_engine": "engine.saving",

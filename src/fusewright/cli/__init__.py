@@ -14,6 +14,7 @@ from typer.core import TyperCommand
 
 from fusewright.cli.bench import bench
 from fusewright.cli.compile import compile, with_saved_options
+from fusewright.cli.generate import generate
 from fusewright.cli.inspect import inspect
 from fusewright.cli.optimize import optimize
 from fusewright.cli.options import with_lists_joined
@@ -27,6 +28,7 @@ from fusewright.errors import FusewrightError
 COMMANDS: tuple[Callable[..., None], ...] = (
     inspect,
     run,
+    generate,
     bench,
     optimize,
     compile,
