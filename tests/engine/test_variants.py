@@ -27,9 +27,19 @@ def path(tmp_path):
     return tmp_path / "model.onnx"
 
 
-@pytest.mark.parametrize("as_bytes", [False, True])
-def test_each_broken_claim_is_compiled_once(as_bytes, path, monkeypatch):
-    engine, reads, read = fw.compile(path.read_bytes() if as_bytes else path), [], reader.read_model
+SOURCES = {
+    "path": lambda path: path,
+    "folder": lambda path: str(path.parent),
+    "another ending": lambda path: path.rename(path.with_suffix(".bin")),
+    "bytes": lambda path: path.read_bytes(),
+    "bytearray": lambda path: bytearray(path.read_bytes()),
+    "proto": onnx.load,
+}
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_each_broken_claim_is_compiled_once(kind, path, monkeypatch):
+    engine, reads, read = fw.compile(SOURCES[kind](path)), [], reader.read_model
     monkeypatch.setattr(reader, "read_model", lambda *given: reads.append(1) or read(*given))
     for feed, expected in CALLS * 2:
         assert engine.run(feed)["y"].tolist() == expected
@@ -59,3 +69,31 @@ def test_a_file_that_has_changed_is_not_read_again(path):
     path.write_bytes(path.read_bytes().replace(b"Mul", b"Add") + b"\x32\x00")
     with pytest.raises(fw.FusewrightError, match="has changed or gone"):
         engine.run(CALLS[1][0])
+
+
+def test_a_proto_that_is_edited_later_counts_as_it_was(path):
+    engine = fw.compile(model := onnx.load(path))
+    model.graph.node[1].op_type = "Add"
+    assert engine.run(CALLS[1][0])["y"].tolist() == CALLS[1][1]
+
+
+def test_a_file_that_the_cache_knows_has_variants_too(path, monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_CACHE", str(path.parent / "cache"))
+    for _ in range(2):
+        assert fw.compile(path).run(CALLS[1][0])["y"].tolist() == CALLS[1][1]
+
+
+@pytest.mark.parametrize("make", [fw.compile, ort.InferenceSession])
+def test_changed_external_data_is_noticed(make, path, monkeypatch):
+    model = onnx.load(path)
+    model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(np.float32([2]), "k"))
+    onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
+    monkeypatch.chdir(path.parent)
+    made = make(path.name)
+    monkeypatch.chdir(path.parent.parent)
+    run = made.run if make is fw.compile else lambda feed: {"y": made.run(None, feed)[0]}
+    assert run(CALLS[3][0])["y"].tolist() == CALLS[3][1]
+    np.float32([5]).tofile(path.parent / "other")
+    (path.parent / "other").replace(path.parent / "weights")
+    with pytest.raises(fw.FusewrightError, match="weights', which has changed or gone"):
+        run(CALLS[1][0])

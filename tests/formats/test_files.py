@@ -37,7 +37,7 @@ def test_every_kind_of_source_gives_the_model(tmp_path, split):
 def test_a_hub_address_fetches_the_external_data_too(monkeypatch, split):
     asked = []
 
-    def download(repo, file, revision):
+    def download(repo, file, repo_type, revision):
         asked.append((repo, file))
         return split.parent.parent / file
 

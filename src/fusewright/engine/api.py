@@ -56,4 +56,5 @@ def compile(
         skip=skip,
     )
     compiled = partial(compile_cached, options=options, cache=Cache.default())
-    return Origin(model).allow_variants(compiled(model), compiled)
+    origin = Origin(model)
+    return origin.allow_variants(compiled(model, read=origin.load), compiled)

@@ -36,22 +36,26 @@ _EXTERNAL = b"\x08location"
 """Protobuf writes this for every tensor whose data lies in another file."""
 
 
-def compile_cached(model: Any, options: Options, cache: Cache) -> Engine:
+def compile_cached(
+    model: Any, options: Options, cache: Cache, read: Callable[[Any], Graph] = load
+) -> Engine:
     """Look the engine up, or else compile and store it."""
-    engine = _found_or_compiled(model, options, cache)
+    engine = _found_or_compiled(model, options, cache, read)
     if weight_bytes(engine._graph) >= LARGE:
         give_back()
     return engine
 
 
-def _found_or_compiled(model: Any, options: Options, cache: Cache) -> Engine:
+def _found_or_compiled(
+    model: Any, options: Options, cache: Cache, read: Callable[[Any], Graph]
+) -> Engine:
     entries = _Entries(cache, options)
     file = entries.onnx_file(model)
     known = file and cache.read(file.shortcut)
     if file and known and (engine := entries.engine(bytes(known).decode(), lambda: load(model))):
         with contextlib.suppress(OSError):
             return _with_source(engine, reread(file.path, file.digest, options.shapes, engine))
-    loaded = load(model)
+    loaded = read(model)
     source = constrain(loaded, options.shapes)
     if engine := from_origin(loaded, source, options):
         return engine

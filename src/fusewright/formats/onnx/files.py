@@ -20,6 +20,7 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from fusewright.errors import ModelError
+from fusewright.formats import hub
 from fusewright.formats.element_types import dtype_of
 from fusewright.formats.lookalikes import HEAD, refuse_lookalike, refuse_stand_in
 from fusewright.ir.guards import Checks
@@ -41,6 +42,10 @@ class Stored:
     """Finds an external-data file, for a model that does not lie in an ordinary folder."""
     cut: list[tuple[int, int]] = field(default_factory=list)
     """The offset and length of each `raw_data` that was left in the file."""
+    opening: Callable[[Path], None] = lambda file: None
+    """Is told of each file before it is read."""
+    folder: Path | None = None
+    """Where the external data lies, if not beside the model."""
 
     def array(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
         name = tensor.name if isinstance(tensor, onnx.TensorProto) else tensor.values.name
@@ -85,21 +90,25 @@ class Stored:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
         what = f"Tensor {tensor.name!r} keeps its data in {location!r}"
-        if self.path is None:
+        if (folder := self.folder or (self.path and self.path.parent)) is None:
             raise ModelError(f"{what}. Load the model by its path, so that this can be found.")
         parts = PureWindowsPath(location)
         relative = PurePosixPath(os.path.normpath(parts.as_posix()).replace(os.sep, "/"))
         if not location or parts.anchor or ".." in relative.parts:
             raise ModelError(f"{what}, which is outside the model's folder. Move it inside.")
-        file = self.fetch(relative) if self.fetch else self.path.parent / relative
-        # A cache may link a model and its data into one other folder, as Hugging Face's does.
-        homes = (self.path.parent.resolve(), self.path.resolve().parent)
-        if not self.fetch and not any(map(Path(os.path.realpath(file)).is_relative_to, homes)):
+        file = self.fetch(relative) if self.fetch else folder / relative
+        if not self.fetch and not self._may_read(folder.resolve(), Path(os.path.realpath(file))):
             raise ModelError(f"{what}, a link that leaves the model's folder. Copy it there.")
         if not os.path.isfile(file):
             raise ModelError(f"{what}, which is missing. Put it at {str(file)!r}.")
         length = int(entries["length"]) if "length" in entries else None
+        self.opening(file)
         return _read(file, tensor, dtype, int(entries.get("offset", 0)), length)
+
+    def _may_read(self, folder: Path, file: Path) -> bool:
+        """A cache may link a model and its data into one other folder, or into several."""
+        homes = [folder, self.path.resolve().parent] if self.path else [folder]
+        return any(map(file.is_relative_to, homes)) or hub.share_a_cache(folder, file)
 
 
 def _read(
@@ -130,13 +139,18 @@ def _read(
     return raw.view(dtype).reshape(tuple(tensor.dims))
 
 
-def read(path: Path, fetch: Callable[[PurePosixPath], Path] | None = None) -> Stored:
+def read(
+    path: Path,
+    fetch: Callable[[PurePosixPath], Path] | None = None,
+    opening: Callable[[Path], None] = lambda file: None,
+) -> Stored:
     name = repr(str(path))
     cut: list[tuple[int, int]] = []
     try:
+        opening(path)
         with open(path, "rb") as file:
             if not file.seekable():
-                return Stored(parse(file.read(), name), path, fetch)
+                return Stored(parse(file.read(), name), path, fetch, cut, opening)
             refuse_lookalike(file.read(HEAD), name)
             data = _without_weights(file, 0, file.seek(0, io.SEEK_END), _PATH_TO_WEIGHTS, cut)
     except DecodeError as error:
@@ -145,7 +159,7 @@ def read(path: Path, fetch: Callable[[PurePosixPath], Path] | None = None) -> St
         raise ModelError(f"There is no file {name}. Check the path.") from None
     except (OSError, ValueError) as error:
         raise ModelError(f"Cannot read {name}: {getattr(error, 'strerror', error)}.") from error
-    return Stored(parse(data, name), path, fetch, cut)
+    return Stored(parse(data, name), path, fetch, cut, opening)
 
 
 def parse(data: bytes, name: str) -> onnx.ModelProto:
