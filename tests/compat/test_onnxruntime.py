@@ -106,7 +106,7 @@ def test_run_async(session):
 
 
 INSTALLING = """
-import importlib.util, sys
+import importlib.metadata, importlib.util, sys
 import fusewright as fw, fusewright.compat.onnxruntime as ours
 ours.install()
 ours.install()
@@ -115,6 +115,9 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from onnxruntime.capi import _pybind_state
 assert onnxruntime is ours and InvalidArgument is ours.InvalidArgument
 assert importlib.util.find_spec("onnxruntime")
+assert importlib.metadata.version("onnxruntime") != ours.__version__
+from onnxruntime.transformers.io_binding_helper import TypeHelper
+assert TypeHelper.__module__.startswith("fusewright")
 engine = fw.compile(sys.stdin.buffer.read(), backend="onnxruntime")
 assert engine.graph.op_types() == ["engine"] and sys.modules["onnxruntime"] is ours
 assert engine.run({"x": [[1, 1]], "k": [4]})["y"].tolist() == [[1, 2]]
@@ -129,6 +132,21 @@ def test_install_takes_the_name_and_our_back_end_keeps_the_real_one(before):
     done = subprocess.run(command, input=BYTES, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     assert done.stderr.count(b"imported before install()") == bool(before)
+
+
+WITHOUT_IT = """
+import importlib.metadata, importlib.util
+from fusewright.compat.onnxruntime import install, __version__
+install()
+assert importlib.metadata.version("onnxruntime") == __version__
+assert "onnxruntime" not in [package.name for package in importlib.metadata.distributions()]
+assert not importlib.util.find_spec("onnxruntime.quantization")
+"""
+
+
+@pytest.mark.skipif(bool(find_spec("onnxruntime")), reason="onnxruntime is installed")
+def test_install_answers_for_a_package_that_is_missing():
+    subprocess.run([sys.executable, "-c", WITHOUT_IT], check=True)
 
 
 @pytest.mark.skipif(not find_spec("rapidocr_onnxruntime"), reason="rapidocr is not installed")

@@ -23,6 +23,9 @@ from fusewright.ops.numpy_math import is_float
 Streams = dict[Hashable, Any]
 Result = TypeVar("Result")
 
+UNSEEDED = object()
+"""The key of a generator that all ops without a seed share, if the streams hold one."""
+
 _STREAMS: ContextVar[Streams | None] = ContextVar("streams", default=None)
 
 
@@ -36,10 +39,10 @@ def drawing_from(streams: Streams, run: Callable[[Any], Result], inputs: Any) ->
 
 
 def generator(node: Hashable, seed: float | None) -> np.random.RandomState:
-    if seed is None or np.isnan(seed):
-        return np.random.RandomState()
     streams = _STREAMS.get()
     streams = {} if streams is None else streams
+    if seed is None or np.isnan(seed):
+        return streams.get(UNSEEDED) or np.random.RandomState()
     if node not in streams:
         streams[node] = np.random.RandomState(int(seed) % 2**32)
     state: np.random.RandomState = streams[node]
@@ -47,9 +50,8 @@ def generator(node: Hashable, seed: float | None) -> np.random.RandomState:
 
 
 def _key(*, seed: float | None, stream: str) -> Any:
-    return np.frombuffer(os.urandom(8) if seed is None else generator(stream, seed).bytes(8), "u8")[
-        0
-    ]
+    repeatable = seed is not None or UNSEEDED in (_STREAMS.get() or ())
+    return np.frombuffer(generator(stream, seed).bytes(8) if repeatable else os.urandom(8), "u8")[0]
 
 
 def _bits(b: Builder, x: Value, seed: float | None, stream: str) -> Value:

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import sys
 import warnings
-from types import ModuleType
+from typing import TYPE_CHECKING
 
-from fusewright.backends.peers.imports import stand_in
+from fusewright.compat.onnxruntime import errors, installing
 from fusewright.compat.onnxruntime.errors import (
+    EngineError,
     EPFail,
     Fail,
     InvalidArgument,
@@ -30,14 +31,16 @@ from fusewright.compat.onnxruntime.options import (
     SessionOptions,
 )
 from fusewright.compat.onnxruntime.providers import CUDA, available
-from fusewright.compat.onnxruntime.session import InferenceSession
-from fusewright.compat.onnxruntime.values import IOBinding, OrtValue
+from fusewright.compat.onnxruntime.session import InferenceSession, set_seed
+from fusewright.compat.onnxruntime.values import IOBinding, OrtDevice, OrtValue, copy_tensors
 
 __version__ = "1.22.0"
 """The release whose interface this follows, for libraries that ask for a minimum."""
+version, package_name, cuda_version = __version__, "onnxruntime", ""
 
 __all__ = [
     "EPFail",
+    "EngineError",
     "ExecutionMode",
     "ExecutionOrder",
     "Fail",
@@ -51,32 +54,33 @@ __all__ = [
     "NoSuchFile",
     "NodeArg",
     "NotImplemented",
+    "OrtDevice",
     "OrtValue",
     "RunOptions",
     "RuntimeException",
     "SessionOptions",
+    "copy_tensors",
     "disable_telemetry_events",
+    "enable_telemetry_events",
     "get_all_providers",
     "get_available_providers",
+    "get_build_info",
     "get_device",
     "get_version_string",
+    "has_collective_ops",
     "install",
     "preload_dlls",
+    "set_default_logger_callback",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_global_thread_pool_sizes",
+    "set_seed",
 ]
-
-_INNER_MODULES = ("_pybind_state", "onnxruntime_pybind11_state", "onnxruntime_inference_collection")
-"""The modules of `onnxruntime.capi` from which programs import the exceptions and classes."""
 
 
 def install() -> None:
     """Make `import onnxruntime` give this module, from now on and in this process."""
-    this, capi = sys.modules[__name__], ModuleType("onnxruntime.capi")
-    vars(capi).update(dict.fromkeys(_INNER_MODULES, this), __path__=[])
-    vars(this).setdefault("capi", capi)
-    inner = {f"onnxruntime.capi.{name}": this for name in _INNER_MODULES}
-    if stand_in("onnxruntime", {"onnxruntime": this, "onnxruntime.capi": this.capi, **inner}):
+    if installing.take_name(sys.modules[__name__]):
         warnings.warn(
             "onnxruntime was imported before install(). Whatever imported it goes on using it.",
             stacklevel=2,
@@ -98,9 +102,23 @@ def get_version_string() -> str:
     return __version__
 
 
+def get_build_info() -> str:
+    return f"Fusewright, standing in for ONNX Runtime {__version__}"
+
+
+def has_collective_ops() -> bool:
+    return False
+
+
 def _nothing_to_do(*settings: object, **named: object) -> None:
-    """Accept a call and ignore it: there is no log, usage reporting or library to load."""
+    """Accept a call and ignore it: there is no log, usage report, library or pool to set up."""
 
 
 set_default_logger_severity = set_default_logger_verbosity = _nothing_to_do
-disable_telemetry_events = preload_dlls = _nothing_to_do
+disable_telemetry_events = enable_telemetry_events = preload_dlls = _nothing_to_do
+set_default_logger_callback = set_global_thread_pool_sizes = _nothing_to_do
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        raise errors.absent("onnxruntime", name)

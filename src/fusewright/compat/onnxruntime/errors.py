@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from fusewright.errors import FusewrightError, InputError, ModelError, UnsupportedError
 
 
@@ -14,6 +16,10 @@ class RuntimeException(FusewrightError):
 
 
 class EPFail(FusewrightError):
+    pass
+
+
+class EngineError(FusewrightError):
     pass
 
 
@@ -37,6 +43,26 @@ class NotImplemented(UnsupportedError):
     pass
 
 
+class _Absent(NotImplemented, AttributeError):
+    """Also an AttributeError, so that `hasattr` answers those who probe for a feature."""
+
+
+def absent(owner: str, name: str) -> Exception:
+    return _Absent(
+        f"{owner}.{name} is not in Fusewright's stand-in for ONNX Runtime. Do without it, or use "
+        "ONNX Runtime itself; docs/migrating-onnxruntime.md lists what is there."
+    )
+
+
+class Partial:
+    """A class that has only some of the attributes of its namesake."""
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            raise absent(type(self).__name__, name)
+
+
 def translated(error: FusewrightError) -> FusewrightError:
     kinds = {
         InputError: InvalidArgument,
@@ -44,4 +70,4 @@ def translated(error: FusewrightError) -> FusewrightError:
         UnsupportedError: NotImplemented,
     }
     kind = next((theirs for ours, theirs in kinds.items() if isinstance(error, ours)), Fail)
-    return kind(str(error))
+    return error if isinstance(error, (*kinds.values(), Fail)) else kind(str(error))

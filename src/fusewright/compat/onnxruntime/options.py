@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from fusewright.compat.onnxruntime import errors
+from fusewright.compat.onnxruntime.values import OrtValue
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -29,7 +31,7 @@ class ExecutionOrder(IntEnum):
 
 
 @dataclass
-class SessionOptions:
+class SessionOptions(errors.Partial):
     """A session's settings. The first four take effect, and the others are accepted and ignored."""
 
     intra_op_num_threads: int = 0
@@ -52,6 +54,11 @@ class SessionOptions:
 
     _entries: dict[str, str] = field(default_factory=dict)
     _fixed_axes: dict[str, int] = field(default_factory=dict)
+    _denoted_axes: dict[str, int] = field(default_factory=dict)
+    _initializers: dict[str, OrtValue] = field(default_factory=dict)
+    _required: set[str] = field(default_factory=set)
+    """The initializers that the model must have."""
+    _providers: list[tuple[str, Mapping[str, Any]]] = field(default_factory=list)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value
@@ -64,6 +71,28 @@ class SessionOptions:
     def add_free_dimension_override_by_name(self, name: str, value: int) -> None:
         self._fixed_axes[name] = value
 
+    def add_free_dimension_override_by_denotation(self, denotation: str, value: int) -> None:
+        self._denoted_axes[denotation.lower()] = value
+
+    def add_initializer(self, name: str, ort_value: OrtValue) -> None:
+        """Use this in place of the stored value, in any model that has one of that name."""
+        if name in self._initializers:
+            raise errors.InvalidArgument(f"An initializer {name!r} has been added already.")
+        self._initializers[name] = ort_value
+
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
+        if len(names) != len(values):
+            raise errors.InvalidArgument(f"There are {len(names)} names for {len(values)} values.")
+        for name, value in zip(names, values, strict=True):
+            self.add_initializer(name, value)
+        self._required.update(names)
+
+    def add_provider(self, name: str, options: Mapping[str, Any]) -> None:
+        self._providers.append((name, dict(options)))
+
+    def has_providers(self) -> bool:
+        return bool(self._providers)
+
     def register_custom_ops_library(self, path: str) -> NoReturn:
         raise errors.NotImplemented(
             "A library of custom ops needs ONNX Runtime itself. Define the ops with "
@@ -72,7 +101,7 @@ class SessionOptions:
 
 
 @dataclass
-class RunOptions:
+class RunOptions(errors.Partial):
     """A run's settings. `terminate` is read as the run starts, and the others have no effect."""
 
     terminate: bool = False

@@ -9,7 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fusewright.compat.onnxruntime import errors
+from fusewright.compat.onnxruntime.amendments import Amendments
 from fusewright.compat.onnxruntime.interface import ModelMetadata, NodeArg, declared_argument
 from fusewright.compat.onnxruntime.options import GraphOptimizationLevel, RunOptions, SessionOptions
 from fusewright.compat.onnxruntime.providers import Choice, ProviderOptions, Providers, choose
@@ -19,16 +22,26 @@ from fusewright.engine.engine import Engine
 from fusewright.engine.models import save
 from fusewright.engine.variants import Origin
 from fusewright.errors import FusewrightError, ModelError
-from fusewright.formats.onnx import files as onnx_file
 from fusewright.formats.onnx import reader as onnx_reader
+from fusewright.formats.onnx.files import Stored
 from fusewright.ir import dims
 from fusewright.ir.graph import Graph
 from fusewright.ir.rebuild import rebuild
+from fusewright.ops.draws import UNSEEDED
 
 Names = Sequence[str] | None
 
 
-class InferenceSession:
+_seed: int | None = None
+
+
+def set_seed(seed: int) -> None:
+    """Sessions made from now on start their random ops from this, unless those have a seed."""
+    global _seed
+    _seed = seed % 2**32
+
+
+class InferenceSession(errors.Partial):
     """A model, compiled once for all of its shapes. Threads may share a session."""
 
     def __init__(
@@ -40,20 +53,26 @@ class InferenceSession:
         **_: Any,
     ) -> None:
         self._source, self._options = path_or_bytes, sess_options or SessionOptions()
-        provider = choose(providers, provider_options)
+        provider = choose(providers or self._options._providers, provider_options)
         if self._options.enable_profiling:
             warnings.warn("No profile is written. Use `fusewright bench --profile`.", stacklevel=2)
         self._open(provider)
 
     def _open(self, provider: Choice) -> None:
-        origin, stored, options = Origin(self._source), _read(self._source), self._options
+        options, seed = self._options, _seed
+        _refuse_ort_format(options)
+        origin = Origin(self._source, Amendments(options).apply)
+        stored = _read(origin, self._source)
         self._model_path = stored.path and str(stored.path)
         plain = options.graph_optimization_level == GraphOptimizationLevel.ORT_DISABLE_ALL
         passes = () if plain else None
         threads, lengths = max(options.intra_op_num_threads, 0) or None, dict(options._fixed_axes)
 
         def compiled(graph: Graph) -> Engine:
-            return compile(graph, threads=threads, passes=passes, **provider.arguments())
+            engine = compile(graph, threads=threads, passes=passes, **provider.arguments())
+            if seed is not None:
+                engine._streams[UNSEEDED] = np.random.RandomState(seed)
+            return engine
 
         try:
             graph = _with_lengths(onnx_reader.read_model(stored), lengths)
@@ -118,6 +137,16 @@ class InferenceSession:
 
         threading.Thread(target=work).start()
 
+    def create_ortvalue_from_shape_and_type(
+        self,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str,
+        device_id: int = 0,
+        vendor_id: int = -1,
+    ) -> OrtValue:
+        return OrtValue.ortvalue_from_shape_and_type(shape, element_type, device_type)
+
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
 
@@ -164,6 +193,9 @@ class InferenceSession:
         """The name of the profile, which is empty when there is none."""
         return ""
 
+    def get_profiling_start_time_ns(self) -> int:
+        return 0
+
     def disable_fallback(self) -> None:
         """A run that fails is never tried again on another provider."""
 
@@ -176,13 +208,21 @@ def _with_lengths(graph: Graph, lengths: Mapping[str, int]) -> Graph:
     return rebuild(graph, sizes=fixed) if fixed else graph
 
 
-def _read(source: object) -> onnx_file.Stored:
+def _refuse_ort_format(options: SessionOptions) -> None:
+    path = os.fspath(options.optimized_model_filepath)
+    by_name = "ORT" if path.lower().endswith(".ort") else "ONNX"
+    if path and (options._entries.get("session.save_model_format") or by_name) == "ORT":
+        raise errors.NotImplemented(
+            f"Cannot write {path!r} in the ORT format. Name an .onnx file, or for a quick start "
+            "save an engine file with `fusewright compile`."
+        )
+
+
+def _read(origin: Origin, source: object) -> Stored:
+    if not isinstance(source, bytes | str | os.PathLike):
+        raise TypeError(f"A session takes a path or bytes, not a {type(source).__name__}.")
     try:
-        if isinstance(source, bytes):
-            return onnx_file.Stored(onnx_file.parse(source, "The model's data"))
-        if isinstance(source, str | os.PathLike):
-            return onnx_file.read(Path(source))
+        return origin.open(source if isinstance(source, bytes) else Path(source))
     except ModelError as error:
-        absent = isinstance(source, str | os.PathLike) and not os.path.exists(source)
+        absent = not isinstance(source, bytes) and not os.path.exists(source)
         raise (errors.NoSuchFile if absent else errors.InvalidProtobuf)(str(error)) from error
-    raise TypeError(f"A session takes a path or bytes, not a {type(source).__name__}.")
