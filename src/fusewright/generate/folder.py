@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from fusewright.errors import InputError, ModelError
+from fusewright.formats import hub
 from fusewright.formats.folders import files_in
 from fusewright.formats.onnx import files, reader
-from fusewright.formats.sources import HUB_PREFIX, _from_hub
 from fusewright.ir.graph import Graph
 
 _CONTEXT_KEYS = ("context_length", "max_position_embeddings", "n_positions", "max_seq_len")
@@ -23,15 +23,15 @@ class Folder:
     def __init__(self, model: str | os.PathLike[str]) -> None:
         if not isinstance(model, str | os.PathLike):
             raise InputError(
-                f"A generator takes a model's folder, an .onnx file in one, or {HUB_PREFIX}owner/"
+                f"A generator takes a model's folder, an .onnx file in one, or {hub.PREFIX}owner/"
                 f"repo, and not a {type(model).__name__}. Save the model beside its tokenizer."
             )
         self.name, self._repo = os.fspath(model), ""
-        if self.name.startswith(HUB_PREFIX):
-            owner, repo, *rest = [*self.name.removeprefix(HUB_PREFIX).split("/"), ""]
+        if self.name.startswith(hub.PREFIX):
+            owner, repo, *rest = [*self.name.removeprefix(hub.PREFIX).split("/"), ""]
             if not (owner and repo):
-                raise InputError(f"{self.name!r} names no model. Write {HUB_PREFIX}owner/repo.")
-            self._repo, path = f"{HUB_PREFIX}{owner}/{repo}", Path(*rest)
+                raise InputError(f"{self.name!r} names no model. Write {hub.PREFIX}owner/repo.")
+            self._repo, path = f"{hub.PREFIX}{owner}/{repo}", Path(*rest)
             is_file = path.suffix.lower() == ".onnx"
         elif os.path.exists(self.name):
             path = Path(os.path.abspath(self.name))
@@ -47,7 +47,7 @@ class Folder:
         from huggingface_hub.errors import EntryNotFoundError
 
         try:
-            return _from_hub(f"{self._repo}/{path.as_posix()}")[0]
+            return hub.fetch(f"{self._repo}/{path.as_posix()}")[0]
         except ModelError as error:
             if isinstance(error.__cause__, EntryNotFoundError):
                 return None
@@ -122,7 +122,7 @@ class Folder:
         """The model, with caches that keep every position also where attention has a window."""
         path = self._model or self._model_file()
         if self._repo:
-            stored = files.read(*_from_hub(f"{self._repo}/{path.as_posix()}"))
+            stored = files.read(*hub.fetch(f"{self._repo}/{path.as_posix()}"))
         else:
             stored = files.read(path)
         for node in stored.model.graph.node:
