@@ -1,8 +1,9 @@
-"""ONNX's own node tests, those whose inputs and outputs are tensors of ordinary numbers."""
+"""ONNX's own node tests."""
 
 import functools
 import pickle
 import warnings
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +15,15 @@ from fusewright.runtime.cache import Cache, content_key
 from tests.conftest import THOROUGH
 
 STORE = Path(__file__).parents[2] / ".pytest_cache" / "node_cases"
-_ORDINARY = "BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64 FLOAT16 FLOAT DOUBLE"
-ORDINARY = {onnx.TensorProto.DataType.Value(name) for name in _ORDINARY.split()}
+RANDOM = "test_bernoulli*"
+"""They compare with one particular draw."""
+UNFAIR = [
+    "test_attention_4d_causal_fp16*",
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    "test_logsoftmax_small_log_probability_float[36][24]_*_expanded",
+    "test_logsoftmax_small_log_probability_float[36][24]_*_expanded_ver18",
+]
+"""They expect what their own graphs do not give. docs/operators.md says why."""
 LISTED_FOR = "1.24"
 """The release of onnx whose ops and node tests the docs and the known failures describe."""
 
@@ -38,13 +46,17 @@ def all_cases():
     return cases
 
 
-def is_ordinary(case):
-    ends = [*case.model.graph.input, *case.model.graph.output]
-    return all(info.type.tensor_type.elem_type in ORDINARY for info in ends)
+def fair_cases():
+    others = [RANDOM, *UNFAIR]
+    return [case for case in all_cases() if not any(fnmatchcase(case.name, p) for p in others)]
 
 
 def arrays(items):
-    tensor = onnx.TensorProto
-    return [
-        onnx.numpy_helper.to_array(x) if isinstance(x, tensor) else np.asarray(x) for x in items
-    ]
+    def plain(x):
+        if isinstance(x, onnx.TensorProto):
+            return onnx.numpy_helper.to_array(x)
+        if isinstance(x, list) or x is None:
+            return x and arrays(x)
+        return np.asarray(x, object if np.asarray(x).dtype.kind == "U" else None)
+
+    return list(map(plain, items))

@@ -6,66 +6,39 @@ from fnmatch import fnmatchcase
 import numpy as np
 import pytest
 from onnx import helper
+from onnx.backend.test.runner import Runner
 
 import fusewright as fw
 from fusewright.compat import onnx_backend
-from tests.compat.node_cases import all_cases, allow_for_another_onnx, arrays, is_ordinary
+from tests.compat.node_cases import UNFAIR, all_cases, allow_for_another_onnx, arrays, fair_cases
 from tests.conftest import THOROUGH
-from tests.formats.models import parse
+from tests.formats.models import in_onnxruntime, parse
 
-WRONG = {
-    "it compares with one particular random draw": "bernoulli*",
-    "two float16 results are two units in the last place away": "attention_4d_causal_fp16*",
-    "it counts the overhang of `ceil_mode` in the divisor, and we count only declared padding": """
-        averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True""",
-    "the spelled-out ops take the logarithm of a sum that has rounded to 1": """
-        logsoftmax_small_log_probability_float[36][24]_*_expanded
-        logsoftmax_small_log_probability_float[36][24]_*_expanded_ver18""",
-}
-"""By reason, the cases whose results are outside their tolerance, as patterns of `fnmatch`."""
-RANDOM = "test_bernoulli*"
-"""Their few random bits are now and then the expected ones."""
-FALLBACKS = {
-    "an optimizer's step": "adagrad* adam* momentum* nesterov_momentum",
-    "a count of words, with no tensor arithmetic to fuse": "tfidfvectorizer_*",
-    "a decoder of bytes": "image_decoder_* dequantizepacked_*",
-    "the graph has no optional type": "optional_get_element_tensor optional_has_element_*",
-    "the graph has no fast Fourier transform or mel scale": "dft* melweightmatrix",
-    "the scatters have no `mean` reduction": "scatter_elements_mean* scatternd_mean*",
-    "the op has no converter": """
-        bitcast_* col2im* *deform_conv_* det_* maxunpool_* roialign_* tensorscatter* unique_*""",
-}
-"""By reason, the cases that are right only because a node goes through `onnx.reference`."""
-KNOWN = {
-    f"test_{pattern}": result
-    for result, listed in {"wrong": WRONG, "fallback": FALLBACKS}.items()
-    for patterns in listed.values()
-    for pattern in patterns.split()
-}
 SHARDS = 8
 
 
-def expected_outcome(name):
-    return next((known for names, known in KNOWN.items() if fnmatchcase(name, names)), "own")
-
-
 def outcome(case):
-    try:
-        return compared(case)
-    except fw.FusewrightError as error:
-        return f"error ({error})"
-
-
-def compared(case):
-    prepared = onnx_backend.prepare(graph := fw.load(case.model), threads=1)
+    prepared = onnx_backend.prepare(case.model, threads=1)
     for inputs, outputs in case.data_sets:
-        for got, expected in zip(prepared.run(arrays(inputs)), arrays(outputs), strict=True):
-            if (got.shape, got.dtype) != (expected.shape, expected.dtype):
-                return "wrong"
-            close = np.allclose(got, expected, case.rtol, case.atol, equal_nan=True)
-            if not (close if got.dtype.kind == "f" else np.array_equal(got, expected)):
-                return "wrong"
-    return "fallback" if "onnx_reference" in str(graph) else "own"
+        if not passes(case, prepared.run(arrays(inputs)), arrays(outputs)):
+            return "outside the tolerance"
+    return "passes"
+
+
+def passes(case, got, expected):
+    """By the rules of ONNX's own runner, which does not count a sequence's tensors."""
+    for ours, theirs in zip(got, expected, strict=True):
+        if isinstance(theirs, list):
+            if len(ours) != len(theirs) or not passes(case, ours, theirs):
+                return False
+            continue
+        try:
+            Runner.assert_similar_outputs([theirs], [ours], case.rtol, case.atol)
+        except AssertionError:
+            return False
+        if theirs.dtype.kind in "iu" and not np.array_equal(ours, theirs):
+            return False
+    return True
 
 
 def sampled(cases):
@@ -80,25 +53,27 @@ def sampled(cases):
 
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_node_tests(shard):
-    ordinary = filter(is_ordinary, all_cases())
-    cases = list(ordinary if THOROUGH else sampled(ordinary))[shard::SHARDS]
+    cases = list(fair_cases() if THOROUGH else sampled(fair_cases()))[shard::SHARDS]
     outcomes = {case.name: outcome(case) for case in cases}
     print(dict(Counter(outcomes.values())))
-    surprises = [
-        f"{name}: {result}, and listed as {expected_outcome(name)}"
-        for name, result in outcomes.items()
-        if result != expected_outcome(name)
-        if not (result == "fallback" and fnmatchcase(name, RANDOM))
-    ]
-    allow_for_another_onnx(surprises)
-    assert cases and not surprises, "\n".join(surprises)
+    failures = [name for name, result in outcomes.items() if result != "passes"]
+    allow_for_another_onnx(failures)
+    assert cases and not failures
 
 
-def test_every_known_failure_names_a_case():
-    cases = [case.name for case in all_cases() if is_ordinary(case)]
-    stale = [names for names in KNOWN if not any(fnmatchcase(case, names) for case in cases)]
-    allow_for_another_onnx(stale)
-    assert not stale
+@pytest.mark.parametrize("pattern", UNFAIR)
+def test_an_unfair_case_expects_what_its_graph_does_not_give(pattern):
+    """The `reference` back end works each node out in float64, and rounds it once."""
+    cases = [case for case in all_cases() if fnmatchcase(case.name, pattern)]
+    allow_for_another_onnx([] if cases else [pattern])
+    assert cases
+    for case in cases:
+        inputs, expected = map(arrays, case.data_sets[0])
+        right = onnx_backend.run_model(case.model, inputs, backend="reference")
+        if "pool" in pattern:
+            right = in_onnxruntime(case.model, {case.model.graph.input[0].name: inputs[0]})
+        assert not passes(case, right, expected)
+        assert passes(case, onnx_backend.run_model(case.model, inputs), right)
 
 
 def test_outputs_come_by_position_and_by_name():

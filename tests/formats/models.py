@@ -55,7 +55,8 @@ def in_onnxruntime(model, feed):
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return ort.InferenceSession(model.SerializeToString(), options).run(None, feed)
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    return ort.InferenceSession(source, options).run(None, feed)
 
 
 def run(graph, feed):
@@ -64,6 +65,12 @@ def run(graph, feed):
 
 def assert_same(got, expected):
     for ours, theirs in zip(got, expected, strict=True):
+        if isinstance(theirs, list):
+            assert_same(ours, theirs)
+            continue
+        if not isinstance(theirs, np.ndarray):
+            assert ours == theirs
+            continue
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         if ours.dtype.kind == "f":
             np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)

@@ -223,7 +223,15 @@ def quantizations(rng):
     return op, [x, scale, Fixed(zero, np.int8)], attrs
 
 
-@pytest.mark.parametrize("seed", range(25))
+SEEDS = range(25)
+
+
+def models():
+    uses = (draw(np.random.default_rng(seed)) for draw in DRAWS for seed in SEEDS)
+    return [single(op, operands, **attrs) for op, operands, attrs in uses]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("draw", [pytest.param(draw, id=draw.__name__) for draw in DRAWS])
 def test_agrees_with_onnxruntime(draw, seed):
     op, operands, attrs = draw(np.random.default_rng(seed))

@@ -80,11 +80,6 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("op", "operands", "attrs"), CASES, ids=[case[0] for case in CASES])
-def test_op(op, operands, attrs):
-    agrees(*model_of(op, *operands, **attrs))
-
-
 def test_an_unknown_category_can_be_an_error():
     model, feed = model_of("OneHotEncoder", WORDS, cats_strings=["ash", "oak", ""], zeros=0)
     with pytest.raises(fw.FusewrightError, match="'yew' is not among its categories"):
@@ -173,6 +168,25 @@ STUMP = {
     "target_ids": [0, 0],
     "target_weights": [1.0, 2.0],
 }
+
+
+CASES += [
+    ("TreeEnsembleRegressor", [X], STUMP),
+    (
+        "TreeEnsembleClassifier",
+        [X],
+        forest(0, "class", [0, 1, 2]) | {"classlabels_int64s": [5, 3, 9]},
+    ),
+]
+
+
+def models():
+    return [model_of(op, *operands, **attrs) for op, operands, attrs in CASES]
+
+
+@pytest.mark.parametrize(("model", "feed"), models(), ids=[case[0] for case in CASES])
+def test_op(model, feed):
+    agrees(model, feed)
 
 
 def test_float64_thresholds_are_not_rounded():

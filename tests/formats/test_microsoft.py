@@ -98,10 +98,14 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("op", "operands", "attrs"), CASES, ids=[case[0] for case in CASES])
-def test_agrees_with_onnxruntime(op, operands, attrs):
-    attrs = {"domain": "com.microsoft", "dynamic": (0,)} | attrs
-    graph = check(*single(op, operands, **attrs), compiled=True)
+def models():
+    usual = {"domain": "com.microsoft", "dynamic": (0,)}
+    return [single(op, operands, **usual | attrs) for op, operands, attrs in CASES]
+
+
+@pytest.mark.parametrize(("model", "feed"), models(), ids=[case[0] for case in CASES])
+def test_agrees_with_onnxruntime(model, feed):
+    graph = check(model, feed, compiled=True)
     assert not {"onnx_reference", "onnx_deferred"} & set(graph.op_types())
 
 

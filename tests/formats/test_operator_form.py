@@ -83,14 +83,21 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("op", "operands", "attrs"), CASES, ids=[case[0] for case in CASES])
-def test_op(op, operands, attrs):
-    own = {name: value for name, value in attrs.items() if name != "opset"}
-    model, feed = single(op, operands, domain="com.microsoft", **own)
-    if "opset" in attrs:
-        model.graph.node[0].attribute.append(onnx.helper.make_attribute("opset", attrs["opset"]))
+def models():
+    for op, operands, attrs in CASES:
+        own = {name: value for name, value in attrs.items() if name != "opset"}
+        model, feed = single(op, operands, domain="com.microsoft", **own)
+        if "opset" in attrs:
+            model.graph.node[0].attribute.append(
+                onnx.helper.make_attribute("opset", attrs["opset"])
+            )
+        yield model, feed
+
+
+@pytest.mark.parametrize(("model", "feed"), list(models()), ids=[case[0] for case in CASES])
+def test_op(model, feed):
     got, expected = list(fw.compile(model).run(feed).values()), in_onnxruntime(model, feed)
-    if op == "QLinearSoftmax":  # ONNX Runtime's table of exponentials is coarser.
+    if model.graph.node[0].op_type == "QLinearSoftmax":  # Its table of exponentials is coarser.
         assert abs(np.int32(got[0]) - expected[0]).max() <= 1
     else:
         assert_same(got, expected)

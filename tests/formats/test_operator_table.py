@@ -1,36 +1,43 @@
 """The table in docs/operators.md. `python -m tests.formats.test_operator_table` rewrites it.
 
-An op's row follows from the reader's registry and from what its ONNX node tests are read as.
+It is made from the models that other tests run and compare, and from how each is read.
 """
 
 import re
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 import fusewright as fw
 from fusewright.backends.cpu.support import is_native
-from fusewright.formats.converters.importer import CONVERTERS, MICROSOFT
+from fusewright.formats.converters.importer import CONVERTERS
+from fusewright.formats.onnx.numpy_forms import DOMAINS
 from fusewright.formats.onnx.support import Route, route
 from fusewright.ir.rebuild import inline
-from tests.compat.node_cases import all_cases, allow_for_another_onnx, arrays, is_ordinary
+from tests.compat.node_cases import allow_for_another_onnx, arrays, fair_cases
+from tests.compat.test_onnx_backend import sampled
+from tests.formats import (
+    contrib_nodes,
+    test_converters,
+    test_machine_learning,
+    test_microsoft,
+    test_operator_form,
+    test_random,
+    whole_nodes,
+)
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 TABLE = re.compile(r"(?<=<!-- generated -->\n).*(?=<!-- end -->)", re.DOTALL)
-KERNELS, NUMPY, REFERENCE, UNSUPPORTED = ROWS = (
-    "Generated kernels",
-    "Our NumPy code",
-    "`onnx.reference`",
-    "Unsupported",
-)
+KERNELS, NUMPY, REFERENCE = ROWS = ("Generated kernels", "Our NumPy code", "`onnx.reference`")
 
 
 def slowest_row(graph):
     rows = [KERNELS]
     for node in inline(graph, lambda node: not is_native(node)).nodes:
-        if node.op.name in ("If", "Loop", "Scan"):
-            rows += [slowest_row(a) for a in node.attrs.values() if isinstance(a, fw.Graph)]
+        if node.bodies and node.op.name in ("If", "Loop", "Scan"):
+            rows += map(slowest_row, node.bodies)
         elif node.op.name == "onnx_reference":
             rows.append(REFERENCE)
         elif not is_native(node) and node.op.name != "Bind":
@@ -38,46 +45,56 @@ def slowest_row(graph):
     return max(rows, key=ROWS.index)
 
 
-def graph_of(case):
-    """The test's graph, with axes and the like made constant where they arrive as data."""
-    model = onnx.load_from_string(case.model.SerializeToString())
-    given = list(zip(model.graph.input, arrays(case.data_sets[0][0]), strict=True))
-    while "onnx_deferred" in (graph := fw.load(model)).op_types():
-        info, array = given.pop()
-        model.graph.initializer.append(onnx.numpy_helper.from_array(array, info.name))
+def graph_of(model, feed):
+    """With axes and the like made constant where they arrive as data."""
+    model = onnx.load_from_string(model.SerializeToString())
+    given = [(name, x) for name, x in feed.items() if isinstance(x, np.ndarray)]
+    while "onnx_deferred" in (graph := fw.load(model)).op_types() and given:
+        name, array = given.pop()
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
     return graph
 
 
+def models_that_tests_run():
+    for case in sampled(fair_cases()):
+        names = [info.name for info in case.model.graph.input]
+        yield case.model, dict(zip(names, arrays(case.data_sets[0][0]), strict=True))
+    yield from (use[:2] for use in whole_nodes.USES + contrib_nodes.USES + contrib_nodes.STAND_INS)
+    for module in (test_converters, test_machine_learning, test_microsoft, test_operator_form):
+        yield from module.models()
+    yield from test_random.models()
+
+
 def table():
-    seen = defaultdict(list)
-    for case in filter(is_ordinary, all_cases()):
-        node, *others = case.model.graph.node
-        if not others and KERNELS not in seen[node.domain, node.op_type]:
-            seen[node.domain, node.op_type].append(slowest_row(graph_of(case)))
-    seen["", "Multinomial"].append(REFERENCE)  # For its random numbers. It has no node test.
-    seen["", "RandomNormalLike"].append(NUMPY)  # Nor have these.
-    seen["ai.onnx.ml", "DictVectorizer"].append(REFERENCE)
-    usual = {Route.REFERENCE: REFERENCE, Route.UNSUPPORTED: UNSUPPORTED}
-    rows = defaultdict(list)
+    found = defaultdict(set)
+    for model, feed in models_that_tests_run():
+        node, *others = model.graph.node
+        if not others and KERNELS not in found[node.domain, node.op_type]:
+            found[node.domain, node.op_type].add(slowest_row(graph_of(model, feed)))
+    rows = {row: defaultdict(list) for row in (*ROWS, "Unsupported")}
+    for (domain, name), seen in sorted(found.items()):
+        rows[min(seen, key=ROWS.index)][domain].append(name)
+    read = {*CONVERTERS, *((domain, name) for name, domain in DOMAINS.items())}
     for schema in onnx.defs.get_all_schemas():
-        way = route(schema.domain, schema.name, schema.since_version)
-        on_sequences = all(kind.startswith("seq") for kind in schema.outputs[0].types)
-        found = seen[schema.domain, schema.name] or [REFERENCE if on_sequences else KERNELS]
-        row = usual.get(way) or min(found, key=ROWS.index)
-        rows[row].append(f"{schema.domain}.{schema.name}".removeprefix("."))
-    rows["From `com.microsoft`"] = [name for domain, name in CONVERTERS if domain == MICROSOFT]
+        if route(schema.domain, schema.name, schema.since_version) is Route.UNSUPPORTED:
+            rows["Unsupported"][schema.domain].append(schema.name)
+        else:
+            read.add((schema.domain, schema.name))
     lines = [
-        f"| {row} | {', '.join(sorted(rows[row])) or 'none'} |\n"
-        for row in dict.fromkeys([*ROWS, *rows])
+        f"| {row} | {f'`{domain}`' if domain else 'ONNX'} | {', '.join(names)} |\n"
+        for row, domains in rows.items()
+        for domain, names in domains.items()
     ]
-    return "| Runs on | Ops |\n| --- | --- |\n" + "".join(lines)
+    untested = read - set(found) - {("", "SequenceExtend")}
+    return "| Runs on | Domain | Ops |\n| --- | --- | --- |\n" + "".join(lines), untested
 
 
-def test_the_table_is_current():
-    written, current = TABLE.search(PAGE.read_text())[0], table()
-    allow_for_another_onnx(set(written.split()) ^ set(current.split()))
+def test_the_table_is_current_and_has_each_op_that_is_read():
+    written, (current, untested) = TABLE.search(PAGE.read_text())[0], table()
+    allow_for_another_onnx(set(written.split()) ^ set(current.split()) or untested)
+    assert not untested
     assert written == current, __doc__
 
 
 if __name__ == "__main__":
-    PAGE.write_text(TABLE.sub(table(), PAGE.read_text()))
+    PAGE.write_text(TABLE.sub(table()[0], PAGE.read_text()))

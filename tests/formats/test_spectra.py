@@ -1,4 +1,4 @@
-"""STFT against NumPy's FFT, and ImageScaler, which ONNX no longer defines."""
+"""STFT against NumPy's FFT."""
 
 import numpy as np
 import pytest
@@ -20,9 +20,3 @@ def test_stft(parts, onesided, windowed, length):
     spectra = (np.fft.rfft if onesided else np.fft.fft)(frames * window if windowed else frames)
     expected = np.stack([spectra.real, spectra.imag], -1)
     assert_same(fw.compile(model).run(feed).values(), [expected])
-
-
-def test_image_scaler():
-    image, bias = floats(np.random.default_rng(0), 2, 3, 3, 3), np.float32([1, -2, 3])
-    model, feed = single("ImageScaler", [image], opset=7, scale=0.5, bias=bias.tolist())
-    assert_same(fw.compile(model).run(feed).values(), [image / 2 + bias[:, None, None]])

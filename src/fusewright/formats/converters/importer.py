@@ -163,7 +163,7 @@ class Importer(Builder):
         self.require(source.size == 1, f"{source!r} must hold one number")
         return self.numbers(source)[0]
 
-    def integers(self, source: Value | Iterable[int]) -> list[Size]:
+    def integers(self, source: Value | Iterable[Size]) -> list[Size]:
         """The elements of an input or an attribute, as symbols where they arrive as data."""
         if not isinstance(source, Value):
             return list(source)
@@ -184,7 +184,7 @@ class Importer(Builder):
         self.require(source.dtype.kind in "iub" or not known.size, f"{source!r} must be integers")
         return list(known.ravel().tolist())
 
-    def lengths(self, source: Value | Iterable[int], least: int = 0) -> list[Size]:
+    def lengths(self, source: Value | Iterable[Size], least: int = 0) -> list[Size]:
         """`integers` that must be at least `least`, and fit the length of an axis."""
         checks = self.check
         sizes = self.integers(source)

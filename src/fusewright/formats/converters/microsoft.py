@@ -50,6 +50,22 @@ def fused_matmul(
     return compose.scaled(b, product, alpha)
 
 
+@converts("GemmFastGelu", domain=MICROSOFT)
+def _gemm_gelu(b: Importer, x: Value, w: Value, bias: Value | None = None) -> Value:
+    return _gelu(b, compose.matmul(b, x, w), bias)
+
+
+@converts("CDist", domain=MICROSOFT)
+def _distances(b: Importer, x: Value, y: Value, *, metric: str = "sqeuclidean") -> Value:
+    """Multiplied out, the squares nearly cancel for close points. So this works in float64."""
+    if metric not in ("euclidean", "sqeuclidean"):
+        raise NoCoreForm(f"the metric {metric!r}")
+    left, right = (compose.cast(b, v, np.float64) for v in (x, compose.transpose(b, y, (1, 0))))
+    norms = [compose.reduce(b, "ReduceSum", b.Mul(v, v), [i]) for i, v in enumerate((right, left))]
+    squares = b.Max(b.Sub(b.Add(*norms), b.Mul(b.MatMul(left, right), 2)), 0)
+    return compose.cast(b, b.Sqrt(squares) if metric == "euclidean" else squares, x.dtype)
+
+
 def _activated(b: Importer, x: Value, name: str, parameters: Sequence[float]) -> Value:
     if name == "Clip":
         return b.Clip(x, *parameters)
@@ -134,7 +150,7 @@ def _embed_norm(
 
 
 @converts("MatMulIntegerToFloat", domain=MICROSOFT)
-def _matmul_integer_to_float(
+def matmul_integer_to_float(
     b: Importer,
     x: Value,
     y: Value,
@@ -154,4 +170,4 @@ def _dynamic_quantize_matmul(
     b: Importer, x: Value, y: Value, y_scale: Value, *more: Value
 ) -> Value:
     steps, scale, zero = quantization.dynamic_quantize(b, x)
-    return _matmul_integer_to_float(b, steps, y, scale, y_scale, zero, *more)
+    return matmul_integer_to_float(b, steps, y, scale, y_scale, zero, *more)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -86,6 +87,18 @@ def _attention(
     past: Value | None = None,
     score_bias: Value | None = None,
     past_length: Value | None = None,
+    **attrs: Any,
+) -> list[Value]:
+    projected = compose.plus(b, b.MatMul(x, weights), bias)
+    return packed_attention(b, projected, mask, past, score_bias, **attrs)
+
+
+def packed_attention(
+    b: Importer,
+    projected: Value,
+    mask: Value | None,
+    past: Value | None,
+    score_bias: Value | None = None,
     *,
     num_heads: int,
     qkv_hidden_sizes: Sequence[int] = (),
@@ -96,8 +109,7 @@ def _attention(
 ) -> list[Value]:
     if do_rotary or past_present_share_buffer:
         raise NoCoreForm("do_rotary or past_present_share_buffer")
-    projected = compose.plus(b, b.MatMul(x, weights), bias)
-    parts = compose.split(b, projected, 2, qkv_hidden_sizes or [weights.shape[1] // 3] * 3)
+    parts = compose.split(b, projected, 2, qkv_hidden_sizes or [projected.shape[2] // 3] * 3)
     q, *kv = (_heads(b, part, num_heads) for part in parts)
     if past:
         kv = [b.Concat(compose.select(b, past, 0, i), new, axis=2) for i, new in enumerate(kv)]

@@ -16,7 +16,7 @@ from fusewright.ops import compose
 from fusewright.ops.blockwise import bit_fields
 
 
-def _in_floats(b: Importer, compute: Callable[..., Value], *inputs: Any, count: int = 1) -> Value:
+def in_floats(b: Importer, compute: Callable[..., Value], *inputs: Any, count: int = 1) -> Value:
     """`inputs` are `count` times a tensor, a scale and a zero point, then the result's last two."""
     padded: list[Any] = [*inputs, None]
     *given, scale, zero = padded[: 3 * count + 2]
@@ -26,22 +26,22 @@ def _in_floats(b: Importer, compute: Callable[..., Value], *inputs: Any, count: 
 
 @converts("QLinearAdd", "QLinearMul", domain=MICROSOFT)
 def _binary(b: Importer, *inputs: Value | None) -> Value:
-    return _in_floats(b, getattr(b, b.op_type.removeprefix("QLinear")), *inputs, count=2)
+    return in_floats(b, getattr(b, b.op_type.removeprefix("QLinear")), *inputs, count=2)
 
 
 @converts("QLinearSigmoid", domain=MICROSOFT)
 def _sigmoid(b: Importer, *inputs: Value | None) -> Value:
-    return _in_floats(b, b.Sigmoid, *inputs)
+    return in_floats(b, b.Sigmoid, *inputs)
 
 
 @converts("QLinearLeakyRelu", domain=MICROSOFT)
 def _leaky_relu(b: Importer, *inputs: Value | None, alpha: float = 0.01) -> Value:
-    return _in_floats(b, lambda x: b.LeakyRelu(x, alpha=alpha), *inputs)
+    return in_floats(b, lambda x: b.LeakyRelu(x, alpha=alpha), *inputs)
 
 
 @converts("QLinearWhere", domain=MICROSOFT)
 def _where(b: Importer, condition: Value, *inputs: Value | None) -> Value:
-    return _in_floats(b, lambda x, y: b.Where(condition, x, y), *inputs, count=2)
+    return in_floats(b, lambda x, y: b.Where(condition, x, y), *inputs, count=2)
 
 
 @converts("QLinearConcat", domain=MICROSOFT)
@@ -49,7 +49,7 @@ def _concat(b: Importer, scale: Value, zero: Value, *inputs: Value, axis: int) -
     def join(*parts: Value) -> Value:
         return compose.concat(b, parts, b.axis(axis, parts[0].rank))
 
-    return _in_floats(b, join, *inputs, scale, zero, count=len(inputs) // 3)
+    return in_floats(b, join, *inputs, scale, zero, count=len(inputs) // 3)
 
 
 @converts("QLinearSoftmax", domain=MICROSOFT)
@@ -60,7 +60,7 @@ def _softmax(b: Importer, *inputs: Value | None, opset: int, axis: int = -1) -> 
             return compose.reshape(b, b.Softmax(b.matrix(x, along)), x.shape)
         return compose.move_axis(b, b.Softmax(compose.move_axis(b, x, along, -1)), -1, along)
 
-    return _in_floats(b, softmax, *inputs)
+    return in_floats(b, softmax, *inputs)
 
 
 @converts("QLinearAveragePool", "QLinearGlobalAveragePool", domain=MICROSOFT)
@@ -72,7 +72,7 @@ def _pool(b: Importer, *inputs: Value | None, channels_last: int = 0, **attrs: A
         y = convert(b, compose.move_axis(b, x, channels, 1), **attrs)
         return compose.move_axis(b, y, 1, channels)
 
-    return _in_floats(b, pool, *inputs)
+    return in_floats(b, pool, *inputs)
 
 
 @converts("QGemm", domain=MICROSOFT)

@@ -176,8 +176,18 @@ def _lrn(
     return compose.cast(b, b.Div(wide, damping), x.dtype)
 
 
-@converts("ImageScaler")
-def _image_scaler(b: Importer, x: Value, *, bias: Sequence[float] = (), scale: float = 1) -> Value:
-    """An experimental op that ONNX has dropped, and that old detectors begin with."""
-    y = compose.scaled(b, x, scale)
-    return b.Add(y, compose.along(b, b.constant(bias, x.dtype), 1, x.rank)) if bias else y
+@converts("MeanVarianceNormalization")
+def _standardized(
+    b: Importer,
+    x: Value,
+    *,
+    axes: Sequence[int] = (0, 2, 3),
+    across_channels: int = 0,
+    normalize_variance: int = 1,
+) -> Value:
+    """The last two attributes are those of its experimental form, before opset 9."""
+    wide = compose.widen(b, x)
+    mean, variance = moments(b, wide, b.axes(range(x.rank) if across_channels else axes, x.rank))
+    y = b.Sub(wide, mean)
+    y = b.Div(y, b.Add(b.Sqrt(variance), 1e-9)) if normalize_variance else y
+    return compose.cast(b, y, x.dtype)

@@ -32,7 +32,7 @@ def implements(op_type: str, domain: str = "") -> Callable[[Function], Function]
     return register
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Lone:
     """The one node of a model."""
 

@@ -6,12 +6,10 @@ import io
 
 import numpy as np
 
-from fusewright.formats.element_types import dtype_of
 from fusewright.formats.onnx.numpy_forms import Lone, implements
 from fusewright.ir.op import Array
 from fusewright.ops import draws
 
-implements("BitCast")(lambda x, to: x.view(dtype_of(to)))
 implements("Equal")(lambda x, y: np.asarray(x == y, bool))
 implements("Where")(lambda condition, x, y: np.where(condition, x, y))
 

@@ -217,7 +217,8 @@ class _OnnxReader:
         way = route(domain, node.op_type, b.version)
         if way in (Route.NUMPY, Route.REFERENCE):
             raise NoCoreForm
-        if convert not in ACCEPTS_UNRANKED and not all(v.ranked for v in scope.values()):
+        accepted = convert in ACCEPTS_UNRANKED or node.op_type == "SequenceMap"
+        if not accepted and not all(v.ranked for v in scope.values()):
             raise NoCoreForm("sequences") if b.containers.keys() & scope.values() else NeedsData
         if convert:
             attrs = {
@@ -247,6 +248,9 @@ class _OnnxReader:
         pairs = zip(function.input, node.input, strict=False)
         inner = {formal: scope[actual] for formal, actual in pairs if actual}
         omitted = set(function.input) - set(inner)
+        for name in (n for body in structure.bodies(node) for n in structure.captures(body)):
+            free = name not in omitted and inner.setdefault(name, scope[name]) is scope[name]
+            b.require(free, f"its body reads {name!r}, as its definition does. Rename that value")
         for each in structure.all_nodes(nodes) if omitted else ():
             each.input[:] = ["" if name in omitted else name for name in each.input]
         opsets = {**self.opsets, **structure.opsets_of(function)}

@@ -11,7 +11,10 @@ import onnx
 from fusewright.formats.converters.importer import CONVERTERS
 from fusewright.formats.onnx import (  # noqa: F401  (They register converters and NumPy forms.)
     appending,
+    casts,
+    counting,
     labels,
+    numerics,
     oddments,
     sequences,
     strings,
@@ -22,8 +25,7 @@ from fusewright.formats.onnx.structure import all_nodes, schema_of
 
 OLDEST_OPSET = 7
 THROUGH_REFERENCE = """
-    Cast CastLike Col2Im DFT DeformConv DequantizeLinear DequantizePacked Det MaxUnpool
-    MelWeightMatrix QuantizeLinear RoiAlign STFT TfIdfVectorizer Unique
+    Col2Im DequantizeLinear DequantizePacked MaxUnpool MelWeightMatrix QuantizeLinear RoiAlign
 """.split()  # noqa: SIM905
 """The only ops that may run in `onnx.reference`. Tests compare each with another implementation."""
 
