@@ -40,7 +40,7 @@ def slowest_row(graph):
             rows += map(slowest_row, node.bodies)
         elif node.op.name == "onnx_reference":
             rows.append(REFERENCE)
-        elif not is_native(node) and node.op.name != "Bind":
+        elif not is_native(node) and node.op.name not in ("Bind", "random_key"):
             rows.append(NUMPY)
     return max(rows, key=ROWS.index)
 
@@ -70,7 +70,9 @@ def table():
     for model, feed in models_that_tests_run():
         node, *others = model.graph.node
         if not others and KERNELS not in found[node.domain, node.op_type]:
-            found[node.domain, node.op_type].add(slowest_row(graph_of(model, feed)))
+            row = slowest_row(graph := graph_of(model, feed))
+            row = slowest_row(fw.compile(graph).graph) if row == NUMPY else row
+            found[node.domain, node.op_type].add(row)
     rows = {row: defaultdict(list) for row in (*ROWS, "Unsupported")}
     for (domain, name), seen in sorted(found.items()):
         rows[min(seen, key=ROWS.index)][domain].append(name)

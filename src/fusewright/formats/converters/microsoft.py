@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusewright.formats.converters import quantization
-from fusewright.formats.converters.importer import MICROSOFT, Importer, converts
+from fusewright.formats.converters.importer import MICROSOFT, Importer, NoCoreForm, converts
 from fusewright.formats.converters.linear import gemm
 from fusewright.formats.converters.normalization import moments, normalize
 from fusewright.formats.converters.recurrent import activation

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.formats.converters import control, quantization
+from fusewright.formats.converters import control
 from fusewright.formats.converters.importer import (
     CONVERTERS,
     MICROSOFT,
@@ -21,6 +21,7 @@ from fusewright.formats.converters.importer import (
 from fusewright.ir import dims
 from fusewright.ir.graph import Value
 from fusewright.ops import compose
+from fusewright.ops.blockwise import bit_fields
 
 Layer = Sequence[Any]
 """A layer's bias, its weights and what else describes them, or None. Axis 0 is the expert."""
@@ -116,7 +117,7 @@ def _quantized_experts(
 
     def numbers(b: Importer, packed: Value) -> Value:
         if bits < 8:
-            parts = quantization.bit_fields(b, compose.unsqueeze(b, packed, -1), bits, packed.rank)
+            parts = bit_fields(b, compose.unsqueeze(b, packed, -1), bits, packed.rank)
             packed = compose.reshape(b, parts, (*packed.shape[:-1], packed.shape[-1] * 8 // bits))
         return compose.cast(b, packed, np.float32)
 
