@@ -6,12 +6,33 @@ Dead code needs no pass: a graph never holds a node that its outputs do not need
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 from fusewright.errors import MALFORMED, misfit
 from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Clone, Graph, Node, Value, identity
 from fusewright.ir.rebuild import copy_node, rebuild
+from fusewright.ops.control import is_control
 from fusewright.passes.pipeline import Context, Pass
+
+
+def _with_constants_inside(node: Node) -> Node:
+    """A branch or loop whose bodies hold the constants that it captured, to be packed once."""
+    heads = {"If": 1, "Loop": 2, "Scan": node.attrs.get("sequences", 0)}[node.op.name]
+    captures = node.inputs[heads + node.attrs.get("states", 0) :]
+    numbered = enumerate(captures, -len(captures))
+    moved = {i: v for i, v in numbered if v.data is not None and v.dtype != object}
+
+    def others(values: Sequence[Value]) -> tuple[Value, ...]:
+        return tuple(v for i, v in enumerate(values, -len(values)) if i not in moved)
+
+    def holding(body: Graph) -> Graph:
+        body = body.reading({body.inputs[i]: value for i, value in moved.items()})
+        return replace(body, inputs=others(body.inputs))
+
+    if any(body.inputs[i].type != v.type for body in node.bodies for i, v in moved.items()):
+        return node
+    return replace(node.with_bodies(holding), inputs=others(node.inputs)) if moved else node
 
 
 def _fold_constants(graph: Graph, context: Context) -> Graph:
@@ -32,7 +53,7 @@ def _fold_constants(graph: Graph, context: Context) -> Graph:
         except MALFORMED as error:
             raise misfit(node.label, error) from error
         if results is None:
-            results = copy_node(b, node)
+            results = copy_node(b, _with_constants_inside(node) if is_control(node) else node)
         else:
             resolved.append(node)
         results = [
