@@ -6,6 +6,7 @@ from typing import Any
 
 from fusewright.formats.paddle.legacy_branches import pair_branches
 from fusewright.formats.paddle.legacy_names import translate
+from fusewright.formats.paddle.legacy_quantization import dequantize_first
 from fusewright.formats.paddle.messages import message
 from fusewright.formats.paddle.program import Block, Declared, Operation, PaddleProgram, Variable
 
@@ -30,6 +31,7 @@ def parse(data: bytes) -> PaddleProgram:
             if variable.persistable:
                 parameters.add(name)
     body = _block(blocks, 0, set())
+    body.operations = dequantize_first(body, declared, parameters)
     if stored.version.number < _PADDLE_3:
         for op in body.walk():
             if op.kind in ("strided_slice", "set_value"):

@@ -42,14 +42,17 @@ def _step(b: PaddleImporter, x: Value, scale: Value, axis: int, highest: float) 
 
 
 def _quantize(b: PaddleImporter, x: Value, step: Value, highest: int, round_type: int) -> Value:
-    """`x / step`, rounded: ties to even for `round_type` 0, else away from 0 within ±`highest`."""
+    """`x / step`, rounded: ties to even for `round_type` 0, else away from 0 within ±`highest`.
+
+    Dividing by the next number below the step moves just the ties away from 0.
+    """
     storage, lowest = np.int8 if highest < 128 else np.int16, -highest - (round_type == 0)
-    step, source = compose.cast(b, step, x.dtype), x
+    source = compose.widen(b, x) if round_type else x
+    step = compose.cast(b, step, source.dtype)
     if round_type:
-        levels = b.Min(b.Floor(b.Add(b.Div(b.Abs(x), step), 0.5)), highest)
-        source = b.Mul(b.Mul(b.Sign(x), levels), step)
-    elif lowest != np.iinfo(storage).min:
-        source = b.Clip(x, b.Mul(step, lowest), b.Mul(step, highest))
+        step = b.Mul(step, 1 - float(np.finfo(step.dtype).epsneg))
+    if lowest != np.iinfo(storage).min:
+        source = b.Clip(source, b.Mul(step, lowest), b.Mul(step, highest))
     return compose.cast(b, b.QuantizeLinear(source, step, np.zeros((), storage)), x.dtype)
 
 
