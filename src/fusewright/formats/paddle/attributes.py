@@ -66,10 +66,12 @@ _INERT = {
     "one_hot": "allow_out_of_range",
     "p_norm": "epsilon",
     "relu6": "threshold",
-    "softmax transpose": "data_format",
+    "sequence_softmax softmax transpose": "data_format",
     "swish": "beta",
     # It counts boxes that are given per class, which the converter refuses.
     "multiclass_nms3": "rois_num",
+    # Only learned padding reads it, which the converter refuses.
+    "sequence_conv": "padding_data",
 }
 
 _NEUTRAL: dict[str, Any] = {

@@ -61,6 +61,7 @@ _TABLE = """
     generate_proposals: legacy_generate_proposals
     generate_proposals_v2: generate_proposals -> RpnRois RpnRoiProbs RpnRoisNum
     grid_sampler: grid_sample
+    gru: gru -> BatchGate BatchResetHiddenPrev BatchHidden Hidden
     hard_shrink: hardshrink
     hard_sigmoid: hardsigmoid
     hard_swish: hardswish
@@ -73,6 +74,7 @@ _TABLE = """
     lod_array_length: array_length
     lookup_table: lookup_table x=Ids weight=W
     lookup_table_v2: embedding x=Ids weight=W
+    lstm: lstm -> Hidden Cell
     matmul_v2: matmul transpose_x=trans_x transpose_y=trans_y
     matrix_nms: matrix_nms bboxes=BBoxes -> Out Index RoisNum
     max_pool2d_with_index max_pool3d_with_index: = -> Out Mask
@@ -114,6 +116,7 @@ _TABLE = """
     unique: unique -> Out Indices Index Counts
     unpool: unpool padding=paddings
     unsqueeze unsqueeze2: unsqueeze axis=axes axis=AxesTensor axis=AxesTensorList
+    viterbi_decode: viterbi_decode transition_params=Transition lengths=Length -> Scores Path
     where_index: nonzero
     while: while ->
     write_to_array: array_write

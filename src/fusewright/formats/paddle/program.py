@@ -39,6 +39,9 @@ SYNONYMS = {
 }
 """Argument names that Paddle spells differently from op to op."""
 
+LOD_SUFFIX = ".lod"
+"""After the name of an input or an output, it names the one that holds its LoD."""
+
 Target: TypeAlias = str | tuple[str, ...]
 """The variable that takes a result, or one for each tensor of a result that is a list."""
 

@@ -11,7 +11,14 @@ from fusewright.errors import MALFORMED, ModelError, UnsupportedError, misfit
 from fusewright.formats.converters.importer import Importer, NeedsData, NoCoreForm
 from fusewright.formats.paddle.converters.registry import CONVERTERS, PaddleImporter, many
 from fusewright.formats.paddle.converters.spectral import Complex, of_complex
-from fusewright.formats.paddle.program import Block, Operation, PaddleProgram, Variable, dtype_of
+from fusewright.formats.paddle.program import (
+    LOD_SUFFIX,
+    Block,
+    Operation,
+    PaddleProgram,
+    Variable,
+    dtype_of,
+)
 from fusewright.ir import dims
 from fusewright.ir.collector import collections_spaced_for
 from fusewright.ir.graph import Graph, Value
@@ -53,6 +60,7 @@ def build(
         shape = [f"{name}_dim{i}" if n < 0 or (name, i) in loose else n for i, n in sizes]
         hints |= {f"{name}_dim{i}": n for i, n in sizes if n >= 0 and (name, i) in loose}
         scope[name] = b.input(name, dtype_of(declared.dtype), shape)
+        b.lods[scope[name]] = name
     used = frozenset(program.body.reads()).union(program.outputs.values())
     with collections_spaced_for(len(program.body.operations)):
         _BlockReader(program, used).run(b, program.body, scope)
@@ -61,6 +69,8 @@ def build(
         raise UnsupportedError("An output is complex. Export paddle.as_real of it.")
     if not all(isinstance(value, Value) for value in outputs.values()):
         raise UnsupportedError("An output is a list of tensors. Export its elements one by one.")
+    lods = {name + LOD_SUFFIX: b.lods.get(value) for name, value in outputs.items()}
+    outputs |= {name: lod for name, lod in lods.items() if isinstance(lod, Value)}
     return replace(b.finish(outputs), hints=hints)
 
 
@@ -96,6 +106,8 @@ class _BlockReader:
         b.names, b.op_type = outer
 
     def operation(self, b: PaddleImporter, op: Operation, scope: Scope) -> None:
+        read: list[Value] = []
+
         def evaluate(argument: Any) -> Any:
             if isinstance(argument, Variable):
                 value = _find(scope, argument.name, b.check.where)
@@ -103,6 +115,7 @@ class _BlockReader:
                     raise NoCoreForm("a complex tensor")
                 if not all(item.ranked for item in many(value)):
                     raise NoCoreForm("a tensor whose rank depends on the data")
+                read.extend(many(value))
                 return value
             return tuple(map(evaluate, argument)) if isinstance(argument, tuple) else argument
 
@@ -121,6 +134,10 @@ class _BlockReader:
         held = scope.get(first.name) if isinstance(first, Variable) else None
         made = of_complex(b, held, convert) if isinstance(held, Complex) else convert()
         results = made if isinstance(made, tuple) else (made,)
+        if lod := next(filter(None, map(b.lods.get, read)), None):
+            for item in (item for result in results for item in many(result)):
+                if isinstance(item, Value) and item.data is None:
+                    b.lods.setdefault(item, lod)
         for target, result in zip(op.results, results, strict=False):
             if isinstance(target, str):
                 self.assign(b, scope, target, result)

@@ -16,6 +16,7 @@ from fusewright.formats.paddle.converters import (  # noqa: F401
     regions,
     resampling,
     searching,
+    sequences,
     spectral,
     suppression,
     window,

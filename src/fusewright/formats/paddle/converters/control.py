@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from fusewright.formats.converters.control import onnx_loop
 from fusewright.formats.converters.importer import Importer, Subgraph
 from fusewright.formats.paddle.converters.registry import Given, PaddleImporter, converts, many
 from fusewright.formats.paddle.program import dtype_or
@@ -83,7 +84,7 @@ def _while(
         for state, like in zip(states, after, strict=True)
     ]
     fitted = _Fitted(body, [going, *states], skipped=2)
-    return b.onnx_ops("Loop", None, going, *states, body=fitted)
+    return tuple(onnx_loop(b, None, going, *states, body=fitted))
 
 
 @converts("select_input")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from fusewright.formats.converters.importer import NoCoreForm
 from fusewright.formats.paddle.converters.folding import collect
+from fusewright.formats.paddle.converters.lod import Sequences
 from fusewright.formats.paddle.converters.registry import PaddleImporter, converts
 from fusewright.ir.graph import Value
 from fusewright.ops import compose
@@ -29,6 +29,25 @@ def _retrace(b: PaddleImporter, number: Value, tag: Value, links: Value) -> tupl
     return b.GatherElements(b.Gather(links, number, axis=0), tag, axis=1), tag
 
 
+def _viterbi(
+    b: PaddleImporter, emission: Value, lengths: Value, start: Value, end: Value, moves: Value
+) -> tuple[Value, Value]:
+    """The total for each last tag, and the best path, of [batch, steps, tags] padded scores."""
+    batch, steps, tags = emission.shape
+    lengths, count = compose.reshape(b, lengths, (batch, 1)), b.sizes(steps)
+    first = b.Add(start, compose.select(b, emission, 1, 0))
+    totals, links = collect(b, count, first, _advance, emission, moves, lengths)
+    totals = b.Where(b.Greater(lengths, 0), b.Add(totals, end), totals)
+    last = b.onnx_op("ArgMax", totals, axis=1)
+    links = compose.flip(b, compose.reshape(b, links, (steps, batch, tags)), 0)
+    backward = compose.reshape(b, collect(b, count, last, _retrace, links)[1], (steps, batch))
+    return totals, compose.transpose(b, compose.flip(b, backward, 0), (1, 0))
+
+
+def _masked(b: PaddleImporter, path: Value, lengths: Value) -> Value:
+    return b.Where(b.Less(b.Iota(count=path.shape[1]), compose.along(b, lengths, 0, 2)), path, 0)
+
+
 @converts("crf_decoding")
 def _crf_decoding(
     b: PaddleImporter,
@@ -37,21 +56,37 @@ def _crf_decoding(
     label: Value | None = None,
     length: Value | None = None,
 ) -> Value:
-    """Viterbi's algorithm on padded sequences. With `label`, the result is where the two agree.
+    """Sequences are padded if there is a `length`. With `label`, the result is where the two agree.
 
     `transition` has a row of scores for starting in each tag, one for ending, and then the moves.
     """
-    if length is None:
-        raise NoCoreForm("sequences that are told apart by their LoD")
-    batch, steps, tags = emission.shape
-    lengths, count = compose.reshape(b, length, (batch, 1)), b.sizes(steps)
-    start, end, moves = compose.split(b, transition, 0, [1, 1, tags])
-    first = b.Add(start, compose.select(b, emission, 1, 0))
-    totals, links = collect(b, count, first, _advance, emission, moves, lengths)
-    last = b.onnx_op("ArgMax", b.Add(totals, end), axis=1)
-    links = compose.flip(b, compose.reshape(b, links, (steps, batch, tags)), 0)
-    backward = compose.reshape(b, collect(b, count, last, _retrace, links)[1], (steps, batch))
-    path = compose.transpose(b, compose.flip(b, backward, 0), (1, 0))
+    scores = compose.split(b, transition, 0, [1, 1, emission.shape[-1]])
+    if length:
+        _, path = _viterbi(b, emission, length, *scores)
+    else:
+        sequences = Sequences.of(b, emission)
+        padded = compose.move_axis(b, sequences.padded(emission), 0, 1)
+        _, path = _viterbi(b, padded, sequences.lengths, *scores)
+        path = compose.unsqueeze(b, sequences.packed(compose.move_axis(b, path, 0, 1)), 1)
     if label:
         path = compose.cast(b, b.Equal(path, compose.reshape(b, label, path.shape)), np.int64)
-    return b.Where(b.Less(b.Iota(count=steps), lengths), path, 0)
+    return _masked(b, path, length) if length else path
+
+
+@converts("viterbi_decode")
+def _viterbi_decode(
+    b: PaddleImporter,
+    x: Value,
+    transition_params: Value,
+    lengths: Value,
+    *,
+    include_bos_eos_tag: bool = True,
+) -> tuple[Value, Value]:
+    """The last row of the moves may score the first tag, and the row before it the last tag."""
+    start = end = b.constant(0, x.dtype)
+    if include_bos_eos_tag:
+        start, end = (compose.select(b, transition_params, 0, x.shape[2] - n) for n in (1, 2))
+    longest = b.length(compose.reduce(b, "ReduceMax", b.flat(lengths), [0]))
+    totals, path = _viterbi(b, x, lengths, start, end, transition_params)
+    best = compose.reduce(b, "ReduceMax", totals, [1], keep=False)
+    return best, compose.narrow(b, _masked(b, path, lengths), 1, 0, longest)

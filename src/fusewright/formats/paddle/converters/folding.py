@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from fusewright.formats.converters.control import onnx_loop
 from fusewright.formats.converters.importer import Importer
 from fusewright.formats.paddle.converters.registry import PaddleImporter, many
 from fusewright.ir.graph import Value
@@ -14,7 +15,7 @@ def fold(
     b: PaddleImporter, count: Value, state: Value, step: Callable[..., Value], *seen: Value
 ) -> Value:
     """`state = step(b, i, state, *seen)` for each i below `count`. `step` reads no other value."""
-    return b.onnx_op("Loop", count, None, state, body=_Body(step, list(seen)))
+    return onnx_loop(b, count, None, state, body=_Body(step, list(seen)))[0]
 
 
 def collect(
@@ -25,7 +26,7 @@ def collect(
     *seen: Value,
 ) -> tuple[Value, ...]:
     """As `fold`, for a step with a second result. Those are stacked along a new first axis."""
-    return b.onnx_ops("Loop", count, None, state, body=_Body(step, list(seen)))
+    return tuple(onnx_loop(b, count, None, state, body=_Body(step, list(seen))))
 
 
 @dataclass

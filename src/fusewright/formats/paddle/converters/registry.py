@@ -96,6 +96,13 @@ def many(given: Any) -> list[Any]:
 class PaddleImporter(Importer):
     """An importer that also reads Paddle's `Given` arguments, and calls ONNX's converters."""
 
+    def __init__(self, outer: Importer | None = None) -> None:
+        super().__init__(outer)
+        self.lods: dict[Value, Value | str | None] = {}
+        """Each tensor's LoD: its offsets, or the name of the input that it shares them with."""
+        self.sequences: dict[tuple[Value, Size], Any] = {}
+        """What `lod.Sequences` has worked out, by offsets and number of rows."""
+
     def onnx_op(self, op_type: str, *inputs: Any, **attrs: Any) -> Value:
         """Add an ONNX op, and return its first output."""
         return self.onnx_ops(op_type, *inputs, **attrs)[0]
