@@ -152,6 +152,13 @@ def test_the_pass_builder_decides_what_is_fused(config):
         create_predictor(config)
 
 
+def test_custom_passes_join_or_replace_the_usual_ones(config):
+    config.enable_custom_passes(["gelu"], custom_pass_only=True)
+    assert "Relu" in executed(create_predictor(config))
+    config.enable_custom_passes(["fc_fuse_pass", "gelu"])
+    assert "Relu" not in executed(create_predictor(config))
+
+
 def test_ir_debug_dumps_the_graph_after_each_pass(config, tmp_path):
     config.set_optim_cache_dir(tmp_path / "all"), config.switch_ir_debug(True)
     check(create_predictor(config))
@@ -223,6 +230,8 @@ def test_a_declared_size_gives_way_as_in_paddle(tmp_path):
         ("enable_custom_device", ["npu"], "'npu'"),
         ("enable_mkldnn_bfloat16", [], "no Bfloat16"),
         ("enable_mkldnn_int8", [], "fusewright quantize"),
+        ("enable_low_precision_io", [], "follow enable_low_precision_io"),
+        ("enable_tensorrt_dla", [0], "follow enable_tensorrt_dla"),
         ("enable_profile", [], "bench --profile"),
     ],
 )

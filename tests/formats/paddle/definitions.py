@@ -1,5 +1,6 @@
-"""What the installed Paddle declares of each op. Only `exporter` imports this."""
+"""What the installed Paddle declares of its ops and its interface. Only `exporter` imports this."""
 
+import inspect
 import re
 from pathlib import Path
 
@@ -28,6 +29,34 @@ def pir_ops():
                 operands = re.findall(r"pir::Value (\w+)\(\) \{ return operand_source", text)
                 found[name[1]] = operands, _attributes(text)
     return found
+
+
+def interface():
+    """Each public name of `paddle.inference` and of its classes, with what `_facts` says of it."""
+    inference = paddle.inference
+    owners = {name: item for name, item in _public(inference).items() if not inspect.ismodule(item)}
+    found = {(name,): {} for name in owners}
+    owners["PassBuilder"] = type(inference.Config().pass_builder())
+    for owner, cls in owners.items():
+        for name, member in _public(cls).items() if inspect.isclass(cls) else ():
+            found[owner, name] = _facts(cls, member)
+    return found
+
+
+def _public(owner):
+    return {name: getattr(owner, name) for name in dir(owner) if not name.startswith("_")}
+
+
+def _facts(cls, member):
+    """A constant's number, a method's keywords, and what a getter says of a new Config."""
+    if isinstance(getattr(member, "value", None), int):
+        return {"value": member.value}
+    signature = re.match(r"\w+\(self: [^,)]*(.*)\) -> (\w+)", member.__doc__ or "")
+    if not signature:
+        return {}
+    if cls is paddle.inference.Config and not signature[1] and signature[2] in ("bool", "int"):
+        return {"default": member(cls())}
+    return {"parameters": re.findall(r", (\w+): ", signature[1])}
 
 
 def _attributes(text):

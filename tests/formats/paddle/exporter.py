@@ -14,11 +14,12 @@ import numpy as np
 import paddle
 from paddle import inference
 
-from tests.formats.paddle import legacy_functions, networks
-from tests.formats.paddle.definitions import legacy_ops, pir_ops  # noqa: F401
+from tests.formats.paddle import legacy_functions, legacy_layers, networks
+from tests.formats.paddle.definitions import interface, legacy_ops, pir_ops  # noqa: F401
 
 NAMES = {
     **vars(networks),
+    "old": legacy_layers,
     "vision": paddle.vision.models,
     "detect": paddle.vision.ops,
     "F": paddle.nn.functional,
@@ -37,7 +38,10 @@ def write_program(prefix, inputs, expressions):
         fetches = [paddle.assign(tensor) for group in results for tensor in group]
     executor = paddle.static.Executor(paddle.CPUPlace())
     executor.run(startup)
-    paddle.static.save_inference_model(prefix, [*feeds.values()], fetches, executor, program=main)
+    # Paddle 3.3 crashes on a gru whose inner results have been clipped from the file.
+    options = {"clip_extra": False} if re.search("gru|lstm|tagger", str(expressions)) else {}
+    ends = [*feeds.values()], fetches
+    paddle.static.save_inference_model(prefix, *ends, executor, program=main, **options)
     paddle.disable_static()
     return [len(group) for group in results]
 
@@ -58,7 +62,11 @@ def write_layer(prefix, inputs, expression):
     paddle.jit.save(make_layer(expression), prefix, input_spec=specs)
 
 
-def run(program, feeds):
+def lods(program, feeds):
+    return run(program, feeds, lambda handle: handle.lod())
+
+
+def run(program, feeds, report=lambda handle: handle.copy_to_cpu()):
     params = os.path.splitext(program)[0] + ".pdiparams"
     config = inference.Config(program, params if os.path.exists(params) else "")
     config.disable_glog_info()
@@ -68,9 +76,11 @@ def run(program, feeds):
     for feed in feeds:
         for name in predictor.get_input_names():
             predictor.get_input_handle(name).copy_from_cpu(feed[name])
+            if f"{name}.lod" in feed:
+                predictor.get_input_handle(name).set_lod([feed[f"{name}.lod"].tolist()])
         predictor.run()
-        names = predictor.get_output_names()
-        results.append({name: predictor.get_output_handle(name).copy_to_cpu() for name in names})
+        handles = {name: predictor.get_output_handle(name) for name in predictor.get_output_names()}
+        results.append({name: report(handle) for name, handle in handles.items()})
     return results
 
 

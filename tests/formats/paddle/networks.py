@@ -102,6 +102,10 @@ def spectrum(x, **attrs):
     return op("abs", X=raw("fft_r2c", {"X": x}, {"Out": "complex64"}, **attrs)[0])
 
 
+def viterbi(scores, lengths, include_bos_eos_tag):
+    return paddle.text.viterbi_decode(scores, weight(4, 4), lengths, include_bos_eos_tag)
+
+
 def tagged(emission, lengths, label=None):
     if paddle.framework.in_dynamic_or_pir_mode():
         return paddle._C_ops.crf_decoding(emission, weight(5, 3), label, lengths)

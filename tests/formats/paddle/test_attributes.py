@@ -19,7 +19,7 @@ from tests.formats.paddle.oracle import assert_same, normal
 
 M = {"m": normal(2, 6) * 5}
 OUR_NAMES = {
-    "x": "arr ids in input inputs",
+    "x": "arr ids in input inputs potentials",
     "addend": "input",
     "array": "input",
     "index": "indices",

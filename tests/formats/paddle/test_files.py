@@ -192,6 +192,13 @@ def test_reading_does_not_import_paddle(tmp_path):
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path]).strip() == b"False"
 
 
+def test_a_loop_is_read_by_a_process_that_has_read_no_onnx(tmp_path):
+    ops = [("inverse", {"Input": "x"}, {"Output": "y"}, {})]
+    write(tmp_path, program({"x": (2, 2)}, {}, ops, ["y"]), b"")
+    code = "import sys, fusewright as fw; print('Loop' in fw.load(sys.argv[1]).op_types())"
+    assert subprocess.check_output([sys.executable, "-c", code, tmp_path]).strip() == b"True"
+
+
 def test_the_manual_lists_the_supported_ops():
     section = (ROOT / "docs" / "paddle.md").read_text().partition("### Supported ops")[2]
     listed = re.findall(r"\w+", section.partition("```text")[2].partition("```")[0])

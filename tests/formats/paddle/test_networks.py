@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import fusewright as fw
+from fusewright.compat.paddle import Config, create_predictor
 from tests.formats.paddle.oracle import PUBLISHED_MODELS, assert_same, normal, published, runner
 
 
@@ -70,6 +71,55 @@ def test_quantized_network_matches_paddle(oracle, tmp_path):
     assert graph.op_types().count("DequantizeLinear") == 4
     for way in ("cpu", "onnx"):
         assert_same(runner(way, graph, tmp_path)(feed), expected)
+
+
+FROZEN = """
+    old.frozen("conv2d", image, [4, 3, 3, 3], 0, paddings=[1, 1])
+    old.frozen("depthwise_conv2d", image, [3, 1, 3, 3], 0, groups=3)
+    old.frozen("conv2d", image, [4, 3, 1, 1])
+    old.frozen("matmul_v2", image, [6, 5], 1, 3)
+    old.frozen("matmul_v2", image, [5, 6], 0, 3, trans_y=True)
+    old.frozen("matmul", image, [6, 7], alpha=2.0)
+    old.frozen("mul", image, [36, 5], 1, 2, x_num_col_dims=2)
+"""
+
+
+def test_frozen_quantized_layers_run_on_integers(oracle, tmp_path):
+    if oracle.suffix == ".json":
+        pytest.skip("Paddle freezes only .pdmodel files")
+    feeds, texts = images((2, 3, 6, 6)), FROZEN.strip().splitlines()
+    program, _ = oracle.export("write_program", tmp_path, texts, feeds)
+    engine = fw.compile(program, threads=1)
+    assert_same(engine.run(feeds[0]), oracle.call("run", str(program), feeds)[0])
+    layers = ("packed_conv", "depthwise_conv", "packed_matmul")
+    sums = [node.output.dtype for node in engine.graph.walk() if node.op.name in layers]
+    assert sums == [np.int32] * len(texts)
+
+
+def test_recurrent_weights_are_packed_ahead(oracle, tmp_path):
+    program, _ = oracle.export("write_layer", tmp_path, *NETWORKS["lstm"])
+    scans = [node for node in fw.compile(program, threads=1).graph.nodes if node.op.name == "Scan"]
+    products = [n for scan in scans for n in scan.bodies[0].nodes if "matmul" in n.op.name]
+    assert [node.inputs[1].data is not None for node in products] == [True] * 4
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_the_window_pass_alone_fuses_under_shape_ranges(oracle, shift, tmp_path):
+    grid = "F.layer_norm(x, 96, weight(96), weight(96)).reshape([-1, 6, 6, 96])"
+    grid = f"paddle.roll({grid}, [-1, -1], [1, 2])" if shift else grid
+    feeds = [{"x": normal(2, 36, 96)}, {"x": normal(3, 36, 96)}]
+    program, _ = oracle.export(
+        "write_program", tmp_path, [f"partition({grid}, 6, 3, 96)"], feeds[:1]
+    )
+    config = Config(program)
+    config.set_trt_dynamic_shape_info(
+        {"x": [1, 9, 96]}, {"x": [4, 3136, 768]}, {"x": [1, 784, 384]}
+    )
+    config.pass_builder().set_passes(["layernorm_shift_partition_fuse_pass"])
+    predictor = create_predictor(config)
+    assert predictor._model.engine.graph.op_types() == ["layernorm_shift_partition"]
+    for feed, expected in zip(feeds, oracle.call("run", str(program), feeds), strict=True):
+        assert_same(dict(zip(expected, predictor.run([feed["x"]]), strict=True)), expected)
 
 
 @pytest.mark.parametrize("way", ["cpu", "onnx"])

@@ -242,6 +242,7 @@ FAMILIES = {
         paddle.searchsorted(x[0, 0, 0].sort(), m / m.round(), out_int32=True)
         [simple("diagonal", x, offset=k, axis1=3, axis2=2) for k in (0, 2, -1)]
         tagged(x[:, 0, :, :3], n[:, 0] + 2), tagged(x[:, 1, :3, :3], n[:, 1], n % 3)
+        [viterbi(x[:, 0, :, :4], n[:, k], ends) for k in (0, 1) for ends in (True, False)]
         paddle.index_add(x, n[0] // 2, 1, x[:, :3] * 2)
         simple("inverse", x[:, :, :4, :4] + paddle.eye(4).flip(0) * 4)
     """,

@@ -23,7 +23,7 @@ from fusewright.engine.caching import compile_cached
 from fusewright.engine.compiler import compile_graph
 from fusewright.engine.engine import Engine
 from fusewright.engine.options import Options
-from fusewright.engine.shapes import Range
+from fusewright.engine.shapes import Range, constrain
 from fusewright.errors import FusewrightError, InputError, ModelError, UnsupportedError
 from fusewright.formats.paddle.files import find_program
 from fusewright.ir import dims
@@ -45,10 +45,14 @@ class SharedModel:
 
         self.settings, self._lock = settings, threading.Lock()
         self._files = loading.read_files(_program_of(settings), settings.params or None)
+        self.inputs, self.outputs = self._files[0].inputs, list(self._files[0].outputs)
+        """The names that Paddle gives. The graph has more where it reads or makes a LoD."""
         self.graph = graph = reader.graph_of(*self._files)
         """The model as it was read, before any pass."""
         self._backend = _backend(settings)
         self._precision = _precision(settings, self._backend, graph)
+        for call in filter(settings.unmet.get, settings.unmet):
+            _warn(f"No back end can follow {call}. The model runs without it.")
         if settings.profile:
             _warn("No profile is printed. Use `fusewright bench --profile` on the model.")
         collect_into = settings.collect_into
@@ -82,7 +86,10 @@ class SharedModel:
                 return  # The present engine says which shape it expects.
 
     def _loosened(self, *shapes: Mapping[str, Any]) -> Graph | None:
-        """The model with each fixed axis that differs from `shapes` made dynamic, if any does."""
+        """The model with each fixed axis that differs from `shapes` made dynamic, if any does.
+
+        An axis that the weights allow only one length for stays fixed.
+        """
         from fusewright.formats.paddle import reader
 
         dynamic, differing = set(), set()
@@ -93,7 +100,14 @@ class SharedModel:
                     dynamic.add((value.name, axis))
                 elif len(given) == value.rank and given[axis] != size:
                     differing.add((value.name, axis))
-        return reader.build(*self._files, dynamic | differing) if differing else None
+        if not differing:
+            return None
+        graph = reader.build(*self._files, dynamic | differing)
+        allowed = {value.name: value.shape for value in constrain(graph, None).inputs}
+        free = {(name, i) for name, i in differing if not isinstance(allowed[name][i], int)}
+        if free == differing:
+            return graph
+        return reader.build(*self._files, dynamic | free) if free else None
 
     def _wanted_ranges(self, inputs: list[str]) -> dict[str, Range]:
         """The configured shape range of each input. Those of inner tensors follow from these."""

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import copy
 import enum
+import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeAlias
 
+from fusewright.compat.paddle.absent import refusal
 from fusewright.compat.paddle.passes import PassBuilder, our_name
 from fusewright.engine.shapes import Range
 from fusewright.errors import InputError
@@ -36,7 +38,7 @@ class Settings:
     onednn: bool = True
     gpu: bool = False
     device: int = 0
-    pool_megabytes: int = 0
+    pool_megabytes: int = 100
     accelerators: list[str] = field(default_factory=list)
     """The devices asked for that no back end drives."""
     cutlass: bool = False
@@ -50,13 +52,17 @@ class Settings:
     ranges: dict[str, Range] = field(default_factory=dict)
     collect_into: str | None = None
     tuned_from: str | None = None
-    beyond_ranges: bool = True
+    beyond_ranges: bool = False
     optimizes: bool = True
     passes: PassBuilder = field(default_factory=PassBuilder, repr=False)
     dumped_passes: list[str] = field(default_factory=list)
     cache_dir: str = ""
     profile: bool = False
     quiet: bool = False
+    unmet: dict[str, bool] = field(default_factory=dict)
+    """The calls that ask for what no back end does, and whether each is in force."""
+    switches: dict[str, bool] = field(default_factory=dict)
+    """The switches that change nothing here, as they were last set."""
 
 
 def _reports(setting: str, given: Callable[[Any], Any] = lambda value: value) -> Callable[..., Any]:
@@ -67,6 +73,24 @@ def _reports(setting: str, given: Callable[[Any], Any] = lambda value: value) ->
 def _sets(setting: str, value: object) -> Callable[..., None]:
     """A method that gives a setting a fixed value."""
     return lambda config, *_, **__: setattr(config.settings, setting, value)
+
+
+def _unmet(call: str) -> Callable[..., None]:
+    """A method that `create_predictor` warns about."""
+    return lambda config, *_, **__: operator.setitem(config.settings.unmet, call, True)
+
+
+def _asked(call: str) -> Callable[..., bool]:
+    return _reports("unmet", lambda calls: call in calls)
+
+
+def _switch(name: str, default: bool) -> tuple[Callable[..., None], Callable[..., bool]]:
+    """The method that sets a switch of Paddle's own machinery, and the one that reports it."""
+
+    def switch(config: Config, x: bool = True) -> None:
+        config.settings.switches[name] = bool(x)
+
+    return switch, _reports("switches", lambda switches: switches.get(name, default))
 
 
 def _file_name(source: str | bytes) -> str:
@@ -85,6 +109,7 @@ class Config:
     """`Config()`, `Config(other)`, `Config(folder)`, `Config(folder, prefix)` or two files."""
 
     Precision = PrecisionType
+    Float32, Int8, Half, Bfloat16 = PrecisionType
 
     def __init__(self, model: Config | PathName = "", params: PathName | None = None) -> None:
         self.settings: Settings = Settings()
@@ -145,6 +170,7 @@ class Config:
     mkldnn_enabled = onednn_enabled = _reports("onednn")
     enable_mkldnn_bfloat16 = enable_onednn_bfloat16 = _sets("precision", PrecisionType.Bfloat16)
     enable_mkldnn_int8 = enable_onednn_int8 = _sets("precision", PrecisionType.Int8)
+    mkldnn_int8_enabled = onednn_int8_enabled = _reports("precision", PrecisionType.Int8.__eq__)
     enable_onnxruntime = _sets("engine", "onnxruntime")
     onnxruntime_enabled = _reports("engine", lambda engine: engine == "onnxruntime")
     openvino_engine_enabled = _reports("engine", lambda engine: engine == "openvino")
@@ -203,6 +229,28 @@ class Config:
     enable_tensorrt_explicit_quantization = _sets("explicit_quantization", True)
     tensorrt_explicit_quantization_enabled = _reports("explicit_quantization")
 
+    def enable_low_precision_io(self, x: bool = True) -> None:
+        self.settings.unmet["enable_low_precision_io"] = bool(x)
+
+    enable_tensorrt_dla = _unmet("enable_tensorrt_dla")
+    enable_tensorrt_inspector = _unmet("enable_tensorrt_inspector")
+    enable_tensorrt_varseqlen = _unmet("enable_tensorrt_varseqlen")
+    exp_disable_mixed_precision_ops = _unmet("exp_disable_mixed_precision_ops")
+    exp_enable_mixed_precision_ops = _unmet("exp_enable_mixed_precision_ops")
+    exp_disable_tensorrt_ops = _unmet("exp_disable_tensorrt_ops")
+    exp_disable_tensorrt_subgraph = _unmet("exp_disable_tensorrt_subgraph")
+    exp_specify_tensorrt_subgraph_precision = _unmet("exp_specify_tensorrt_subgraph_precision")
+    mark_trt_engine_outputs = _unmet("mark_trt_engine_outputs")
+    tensorrt_dla_enabled = _asked("enable_tensorrt_dla")
+    tensorrt_inspector_enabled = _asked("enable_tensorrt_inspector")
+    tensorrt_varseqlen_enabled = _asked("enable_tensorrt_varseqlen")
+
+    xpu_config = xpu_device_id = refusal("XPU settings", "There is no back end for that device.")
+    fraction_of_gpu_memory_for_pool = refusal(
+        "pool of GPU memory", "Each model takes what it needs."
+    )
+    to_native_config = refusal("NativeConfig", "Pass the Config itself to create_predictor.")
+
     # Shapes
 
     def set_trt_dynamic_shape_info(
@@ -251,6 +299,13 @@ class Config:
     def delete_pass(self, name: str) -> None:
         self.settings.passes.delete_pass(name)
 
+    def enable_custom_passes(
+        self, passes: Iterable[str] = (), custom_pass_only: bool = False
+    ) -> None:
+        usual = [] if custom_pass_only else self.settings.passes.all_passes()
+        added = [name for name in map(our_name, passes) if name not in usual]
+        self.settings.passes.set_passes([*added, *usual])
+
     def set_optim_cache_dir(self, path: PathName) -> None:
         self.settings.cache_dir = os.fspath(path)
 
@@ -268,6 +323,13 @@ class Config:
     def _needless(self, *settings: object, **named: object) -> None:
         """Accept and ignore a setting that tunes machinery of Paddle's own."""
 
-    enable_memory_optim = enable_new_ir = enable_new_executor = enable_cinn = _needless
-    switch_use_feed_fetch_ops = switch_specify_input_names = enable_ort_optimization = _needless
-    set_mkldnn_cache_capacity = set_onednn_cache_capacity = _needless
+    enable_memory_optim = enable_new_executor = enable_cinn = enable_ort_optimization = _needless
+    set_mkldnn_cache_capacity = set_onednn_cache_capacity = set_bfloat16_op = _needless
+    set_mkldnn_op = set_onednn_op = disable_mkldnn_fc_passes = disable_onednn_fc_passes = _needless
+    enable_save_optim_model = use_optimized_model = exp_sparse_conv_using_buffer = _needless
+    enable_tensorrt_memory_optim = exp_disable_tensorrt_dynamic_shape_ops = _needless
+    set_xpu_config = set_xpu_device_id = _needless
+    set_ipu_config = set_ipu_custom_info = load_ipu_config = _needless
+    enable_new_ir, new_ir_enabled = _switch("new_ir", False)
+    switch_specify_input_names, specify_input_name = _switch("input_names", False)
+    switch_use_feed_fetch_ops, use_feed_fetch_ops_enabled = _switch("feed_fetch_ops", False)

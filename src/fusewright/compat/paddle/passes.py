@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from fusewright.compat.paddle.absent import refusal
 from fusewright.engine.options import built_in_passes
 
 _COUNTERPARTS = {
@@ -49,6 +50,11 @@ class PassBuilder:
     def delete_pass(self, name: str) -> None:
         """Remove a pass. As in Paddle, a name that is not in the list is no error."""
         self._names = [kept for kept in self._names if kept != our_name(name)]
+
+    def analysis_passes(self) -> list[str]:
+        return []
+
+    append_analysis_pass = refusal("analysis passes", "Use append_pass.")
 
     def turn_on_debug(self) -> None:
         self.dumps = True

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from fusewright.compat.paddle.compilation import SharedModel
 from fusewright.compat.paddle.config import Config
 from fusewright.compat.paddle.tensor import Tensor
 from fusewright.errors import InputError
+from fusewright.formats.paddle.program import LOD_SUFFIX
 from fusewright.ir.op import Array
 
 Hook: TypeAlias = Callable[[str, str, Array], object]
@@ -23,9 +26,13 @@ class Predictor:
         self._model: SharedModel = (
             SharedModel(Config(source).settings) if isinstance(source, Config) else source._model
         )
-        engine = self._model.engine
-        self._inputs = {info.name: Tensor(info.name, info.dtype) for info in engine.inputs}
-        self._outputs = {info.name: Tensor(info.name, info.dtype) for info in engine.outputs}
+        model, engine = self._model, self._model.engine
+        inputs, outputs = (
+            {i.name: i.dtype for i in end} for end in (engine.inputs, engine.outputs)
+        )
+        self._inputs = {name: Tensor(name, inputs[name]) for name in model.inputs}
+        self._outputs = {name: Tensor(name, outputs[name]) for name in model.outputs}
+        self._sequences = [name for name in model.inputs if name + LOD_SUFFIX in inputs]
         self._input_hooks: list[Hook] = []
         self._output_hooks: list[Hook] = []
         self._sources: dict[str, list[str]] = {}
@@ -51,11 +58,13 @@ class Predictor:
                 handle.copy_from_cpu(array)
         arrays = {name: handle.held() for name, handle in self._inputs.items()}
         _notify(self._input_hooks, "feed", arrays)
-        results = self._model.run(arrays)
-        for name, array in results.items():
-            self._outputs[name].share_external_data(array)
-            self._outputs[name].set_lod(self._lod_of(name, array))
-        _notify(self._output_hooks, "fetch", results)
+        offsets = {name + LOD_SUFFIX: self._offsets(name) for name in self._sequences}
+        results = self._model.run(arrays | offsets)
+        for name, handle in self._outputs.items():
+            handle.share_external_data(results[name])
+            made = results.get(name + LOD_SUFFIX)
+            handle.set_lod(self._lod_of(name, results[name]) if made is None else [made])
+        _notify(self._output_hooks, "fetch", {name: results[name] for name in self._outputs})
         return None if inputs is None else [h.copy_to_cpu() for h in self._outputs.values()]
 
     def clone(self) -> Predictor:
@@ -77,13 +86,26 @@ class Predictor:
         """The bytes that were released: the arena is kept for the next run."""
         return 0
 
+    def _offsets(self, name: str) -> Array:
+        lod = self._inputs[name].lod()
+        if len(lod) != 1:
+            raise InputError(
+                f"The model's sequence ops need a LoD of one level for {name!r}, not {len(lod)}. "
+                "Call set_lod on its handle, with offsets such as [[0, 2, 5]]."
+            )
+        return np.array(lod[0], np.int64)
+
     def _lod_of(self, output: str, array: Array) -> list[list[int]]:
         """The LoD of the first input that `output` is computed from and has the rows of."""
         given = {name: lod for name, handle in self._inputs.items() if (lod := handle.lod())}
         if not given:
             return []
         if output not in self._sources:
-            self._sources[output] = self._model.graph.sources(self._model.graph.outputs[output])
+            graph = self._model.graph
+            value = graph.outputs[output]
+            counts = [v.size - 1 for v in graph.inputs if v.name not in self._inputs]
+            pooled = value.rank and value.shape[0] in counts  # It has a row for each sequence.
+            self._sources[output] = [] if pooled else graph.sources(value)
         lods = (given[name] for name in self._sources[output] if name in given)
         return next((lod for lod in lods if array.shape[:1] == (lod[-1][-1],)), [])
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from fusewright.compat.paddle.absent import refusal
 from fusewright.errors import InputError
 from fusewright.ir.op import Array, DType
 
@@ -25,6 +26,14 @@ class DataType(enum.IntEnum):
     FLOAT64 = 7
     BFLOAT16 = 8
     INT16 = 9
+
+
+class PlaceType(enum.IntEnum):
+    UNK = -1
+    CPU = 0
+    GPU = 1
+    XPU = 2
+    CUSTOM = 4
 
 
 def get_num_bytes_of_data_type(dtype: DataType) -> int:
@@ -63,6 +72,10 @@ class Tensor:
         """Use `data` without a copy, so that later changes to it reach later runs."""
         self._array = self._checked(data)
         self._shape = list(self._array.shape)
+
+    share_external_data_by_ptr_name = refusal(
+        "share_external_data_by_ptr_name", "Pass an array to share_external_data."
+    )
 
     def copy_to_cpu(self) -> Array:
         return np.array(self.held())
