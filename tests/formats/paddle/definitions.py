@@ -52,7 +52,7 @@ def _facts(cls, member):
     if isinstance(getattr(member, "value", None), int):
         return {"value": member.value}
     signature = re.match(r"\w+\(self: [^,)]*(.*)\) -> (\w+)", member.__doc__ or "")
-    if not signature:
+    if not signature or isinstance(member, property):
         return {}
     if cls is paddle.inference.Config and not signature[1] and signature[2] in ("bool", "int"):
         return {"default": member(cls())}

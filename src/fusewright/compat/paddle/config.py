@@ -87,8 +87,8 @@ def _asked(call: str) -> Callable[..., bool]:
 def _switch(name: str, default: bool) -> tuple[Callable[..., None], Callable[..., bool]]:
     """The method that sets a switch of Paddle's own machinery, and the one that reports it."""
 
-    def switch(config: Config, x: bool = True) -> None:
-        config.settings.switches[name] = bool(x)
+    def switch(config: Config, *settings: object, **named: object) -> None:
+        config.settings.switches[name] = all((*settings, *named.values()))
 
     return switch, _reports("switches", lambda switches: switches.get(name, default))
 
