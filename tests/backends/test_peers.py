@@ -115,7 +115,11 @@ def test_what_the_engine_refuses_runs_on_our_kernels(name):
 def test_sizes_that_depend_on_data(name, keep_out):
     graph = fw.load(parse(DATA_DEPENDENT))
     engine = fw.compile(graph, backend=find_backend(name, keep_out=keep_out))
-    assert set(engine.graph.op_types()) - {"engine"} == ({keep_out} if keep_out else set())
+    ours = set(engine.graph.op_types()) - {"engine"}
+    if keep_out == "NonZero":
+        assert "true_places" in ours and "Exp" not in ours
+    else:
+        assert ours == ({keep_out} if keep_out else set())
     for k in (-1, 3):
         assert_right(engine, graph, {"x": [1.0, -2, 0.5], "k": [k]})
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fusewright.backends.cpu import compiler
+from fusewright.backends.cpu import block
 from fusewright.backends.cpu.codegen import vector_math
 from fusewright.backends.cpu.kernels import reduction, rows, window
 from fusewright.backends.cpu.kernels.record import KERNELS
@@ -238,9 +238,9 @@ def masked_rows_left_as_nan(patch):
 
 @fault("between_convolutions", in_kernels="Conv")
 def memory_reused_too_early(patch):
-    plan = compiler.plan_arena
+    plan = block.plan_arena
 
     def hasty(tensors, estimate):
         return plan([replace(t, last=max(t.first, t.last - 1)) for t in tensors], estimate)
 
-    patch.setattr(compiler, "plan_arena", hasty)
+    patch.setattr(block, "plan_arena", hasty)

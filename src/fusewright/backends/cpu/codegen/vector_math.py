@@ -258,7 +258,7 @@ def _sine(x: Vec, quarter_turns: int) -> Vec:
 
 
 def sin(x: Vec) -> Vec:
-    return _sine(x, 0)
+    return where(x == 0, x, _sine(x, 0))
 
 
 def cos(x: Vec) -> Vec:
