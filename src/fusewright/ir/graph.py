@@ -182,10 +182,22 @@ class Graph:
         return replace(self, guards=tuple(guards))
 
     def sources(self, value: Value) -> list[str]:
-        """The names of the graph inputs behind `value`, which may lie inside a fused node."""
+        """The names of the graph inputs behind `value`, which may lie inside a node's body."""
+        reached = self._behind(value)
+        return [source.name for source in self.inputs if source in reached]
+
+    def _behind(self, value: Value) -> set[Value]:
         nodes = (*self.nodes, value.node) if value.node else ()
         reached = {value}.union(*(node.inputs for node in _schedule(nodes, [value])))
-        return [source.name for source in self.inputs if source in reached]
+        found = reached.intersection(self.inputs)
+        for node in () if found else self.nodes:
+            for body in node.bodies:
+                inner, pairs = (
+                    body._behind(value),
+                    zip(body.inputs[::-1], node.inputs[::-1], strict=False),
+                )
+                found.update(*(self._behind(outer) for own, outer in pairs if own in inner))
+        return found
 
     def __str__(self) -> str:
         return "\n".join(_listing(self))

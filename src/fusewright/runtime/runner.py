@@ -155,7 +155,7 @@ class Runner:
         except BadIndexError as bad:
             gather = stage.kernels[bad.kernel].lookups[bad.lookup]
             error = IndexRangeError(bad.index, bad.size)
-            raise locate(error, self.graph, gather, gather.inputs[1:]) from None
+            raise locate(error, self.graph, gather, gather.inputs[1:2]) from None
         if stage.node:
             bind(stage.node, results[-len(stage.node.outputs) :], sizes)
         if stage.guards:

@@ -133,12 +133,10 @@ class _Loop(_Nested):
         block, chain = self.blocks[self.body], [new]
         if new is old or new not in block.uses:
             return chain
-        while block.uses[chain[-1]][0] <= block.uses.get(old, [-1])[-1]:
-            earlier = list(block.outlived(chain[-1]))
-            if old in earlier:
-                break
+        while old not in (earlier := list(block.outlived(chain[-1]))):
             if not (made := [x for x in earlier if x in block.made]):
-                return None
+                spent = block.uses.get(old, [-1])[-1]
+                return [x for x in chain if block.uses[x][0] > spent] or None
             chain.append(made[0])
         return chain
 

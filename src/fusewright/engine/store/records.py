@@ -106,6 +106,9 @@ class Writer:
                 parts["node"] = None  # The node sets it.
             return self._entry(kind.__name__, *parts.values())
         match item:
+            case Dim() if self._canonical:  # The order of its parts follows their names.
+                terms = sorted((sorted(map(self._part, atoms)), n) for atoms, n in item.terms)
+                return self._raw(["dim", terms, self._part(item.bounds)])
             case Dim():
                 return self._entry("dim", item.terms, item.bounds)
             case Atom(kind="symbol"):
