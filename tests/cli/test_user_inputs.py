@@ -169,3 +169,11 @@ def test_an_image_of_floats_is_not_guessed_at():
     Image.new("F", (6, 4), 0.5).save("depth.tif")
     with pytest.raises(fw.FusewrightError, match=r"depth\.tif.*floats"):
         read_inputs(fw.load(MODEL), ["depth.tif"])
+
+
+@pytest.mark.parametrize("labels", [np.arange(5), np.eye(5, 10), np.array(["cat", "dog"])])
+def test_a_stray_file_among_the_data_is_named(labels):
+    Path("data").mkdir()
+    np.save("data/images.npy", X)
+    np.save("data/labels.npy", labels)
+    assert "labels.npy' does not fit" in call("quantize", MODEL, "--data", "data", status=2).stderr

@@ -10,7 +10,8 @@ from tests.engine.stored_models import no_new_code, ramp
 
 def model():
     b = fw.extend.Builder()
-    return b.finish(b.Tanh(b.MatMul(b.input("x", "float32", ["n", 96]), np.sin(ramp(96, 96)) / 9)))
+    weights = np.sin(999 * ramp(96, 96)) / 9
+    return b.finish(b.Tanh(b.MatMul(b.input("x", "float32", ["n", 96]), weights)))
 
 
 @pytest.mark.parametrize("options", [{}, {"precision": "fp16"}, {"skip": ["fuse_epilogues"]}])

@@ -5,10 +5,15 @@ import json
 import numpy as np
 import onnx.parser
 import pytest
+from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import fusewright as fw
+from fusewright.backends.cpu.passes import winograd
 from fusewright.cli import app
+from fusewright.data.samples import sample_inputs, with_zero_regions
+from tests.cli.support import call
+from tests.formats.models import parse
 from tests.scan import faults
 from tests.scan.doubles import RAISING, SOUND, UNSOUND, Altering
 
@@ -160,3 +165,72 @@ def test_the_command_names_a_kernel_and_keeps_names_as_text(model, tmp_path, mon
         "inputs.npz",
         "replay.txt",
     }
+
+
+def coverage_model():
+    """A partial convolution asks which windows hold any pixel."""
+    model = parse("""g (float[1, 32, 40, 40] x) => (bool[] y) <float zero = {0}> {
+        size = Abs(x)  [count] sums = Conv<pads = [1, 1, 1, 1]>(size, ones)
+        y = Greater(sums, zero) }""")
+    ones = np.ones((32, 32, 3, 3), np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(ones, "ones"))
+    return model
+
+
+def test_made_up_inputs_have_zero_regions_and_winograd_is_named_for_its_noise(
+    monkeypatch, tmp_path
+):
+    model = coverage_model()
+    assert fw.verify(model).verdict == "agrees"
+    monkeypatch.setattr(winograd, "fragile_values", lambda graph: {})
+    assert fw.verify(model, sample_inputs(fw.load(model))).verdict == "agrees"
+    found = fw.verify(model)
+    assert (found.verdict, found.skip) == ("fault", ["winograd"]) and "count" in found.nodes
+    onnx.save(model, tmp_path / "m.onnx")
+    assert "--skip winograd" in call("verify", tmp_path / "m.onnx", status=1).stdout
+
+
+def test_zero_regions_spare_settings_divisors_indices_and_what_was_given():
+    graph = fw.load(
+        parse("""g (float[9, 9] x, float[9, 9] given, float[9] d, float[3] scales, int64[9] ids,
+            int64[1, 20] mask) => (float[] y, float[] z, int64[] m) {
+            s = Add(x, given)  q = Div(s, d)  y = Gather(q, ids)
+            z = Neg(scales)  m = Neg(mask) }""")
+    )
+    inputs = sample_inputs(graph)
+    zeroed = with_zero_regions(graph, inputs, inputs.keys() - {"given"})
+    assert zeroed.keys() == {"x", "mask"}
+    for name, array in zeroed.items():
+        assert array.dtype == inputs[name].dtype and array.flat[0] and not array.flat[-1]
+
+
+NOISY = """g (float[n, 5] x) => (float[n, 5] y) <int64 three = {3}> {
+    [draw] a = RandomNormalLike%s(x)
+    b = Loop<body = l (i, on, p) => (on2, p2) { on2 = Identity(on)
+        u = RandomUniformLike%s(p)  p2 = Add(p, u) }>(three, "", a)
+    [soft] y = Softmax(b) }"""
+seeds = pytest.mark.parametrize("seed", ["", "<seed = 3.0>"])
+
+
+@seeds
+def test_both_sides_draw_the_same_random_numbers(seed, tmp_path):
+    model = parse(NOISY % (seed, seed))
+    assert fw.verify(model, [X, X]).verdict == "agrees"
+    program = fw.scan.Program(model, [X, X])
+    assert fw.scan.run(st.just(program), min_success=1).passed == 1
+    onnx.save(model, tmp_path / "m.onnx")
+    call("bench", tmp_path / "m.onnx", "--seconds", "0.01")
+    engine = fw.compile(model)
+    assert (engine.run(X)["y"] != engine.run(X)["y"]).all()
+
+
+@seeds
+def test_random_numbers_are_not_blamed_for_a_fault(seed, monkeypatch):
+    faults.unmasked_remainder.plant(monkeypatch)
+    found = fw.verify(parse(NOISY % (seed, seed)), [{"x": X["x"][:0]}, X])
+    assert (found.culprit.name, found.nodes) == ("Softmax", ("soft",))
+
+
+def test_another_engines_random_numbers_are_explained():
+    found = fw.verify(parse(NOISY % ("", "")), X, against={"y": X["x"]})
+    assert found.verdict == "disagrees" and "draws random numbers" in str(found)

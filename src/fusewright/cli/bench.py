@@ -16,6 +16,7 @@ from fusewright.errors import InputError
 from fusewright.measure.contest import OURS, PEERS, hold_contest, named_peers
 from fusewright.measure.profile import take_profile
 from fusewright.measure.timing import Times, left_dynamic, peak_memory, timed
+from fusewright.ops.draws import repeatable
 from fusewright.report.bench import bench_page
 from fusewright.runtime.threads import thread_count
 from fusewright.scan.program import Config, Program
@@ -98,12 +99,15 @@ def bench(
 
         announce("Checking against the reference")
         reference = compile(graph, shapes=shapes, backend="reference")
-        judge = Judge(reference.graph, inputs, reference.run(inputs), Config(atol=atol, rtol=rtol))
+        with repeatable():
+            expected, ours = reference.run(inputs), engine.run(inputs)
+        judge = Judge(reference.graph, inputs, expected, Config(atol=atol, rtol=rtol))
         program = program.with_feeds([inputs])
         contest = hold_contest({OURS: engine}, peers, program, count, seconds, announce)
         compiling = {OURS: compile_time, **contest.start_seconds}
+        outputs = {**contest.outputs, OURS: ours}
         results = {
-            name: _check(judge, contest.outputs[name]) | _figures(times, compiling[name])
+            name: _check(judge, outputs[name]) | _figures(times, compiling[name])
             for name, times in contest.times.items()
         }
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from fusewright.data.images import ImageReader, is_image
 from fusewright.data.samples import sample_inputs
 from fusewright.data.tensors import Tensors, parse_json, read_tensors
-from fusewright.engine.admission import converted
+from fusewright.engine.admission import as_declared, converted
 from fusewright.engine.shapes import Range, Shapes
 from fusewright.errors import InputError
 from fusewright.ir.graph import Graph, Value
@@ -130,4 +130,4 @@ def _as_input(
             f"Input {value.name!r} takes {value.dtype} numbers, but the data holds text. In JSON, "
             "write every number without quotes."
         )
-    return converted(value, data)
+    return as_declared(value, converted(value, data))

@@ -70,7 +70,7 @@ def verify(
             rtol=usual_rtol(precision) if rtol is None else rtol,
         )
         program = program.with_feeds([inputs, *later])
-        verification = Verification(program, config, against, output, announce)
+        verification = Verification(program, config, against, output, announce, made_up)
         report = verification.report()
         if html:
             verify_page(report, verification.trial, against, made_up, announce).write(html)

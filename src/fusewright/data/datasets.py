@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fusewright.data import images
 from fusewright.data.tensors import Tensors, read_tensors
-from fusewright.engine.admission import converted
+from fusewright.engine.admission import Admission, converted
 from fusewright.errors import InputError
 from fusewright.formats.folders import files_under
 from fusewright.ir import dims
@@ -55,6 +55,7 @@ def read_samples(
 ) -> Iterator[Tensors]:
     values = {value.name: value for value in graph.inputs}
     required = [value.name for value in required_inputs(graph)]
+    admission = Admission(graph)
     for path in files:
         tensors = (
             {"": read_image(path)}
@@ -69,8 +70,16 @@ def read_samples(
                 f"keys {required}."
             )
         tensors = {name: array for name, array in tensors.items() if name in values}
-        for sample in _samples(tensors, values):
-            yield {name: converted(values[name], array) for name, array in sample.items()}
+        try:
+            for raw in _samples(tensors, values):
+                sample = {name: converted(values[name], array) for name, array in raw.items()}
+                admission.admit(sample)
+                yield sample
+        except InputError as error:
+            raise InputError(
+                f"{str(path)!r} does not fit the model. {error} If the file holds something else, "
+                "such as labels, move it out of the data."
+            ) from None
 
 
 def _samples(tensors: Tensors, values: Mapping[str, Value]) -> Iterator[Tensors]:

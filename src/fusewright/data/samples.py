@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
@@ -18,11 +18,14 @@ from fusewright.ir.guards import GuardError, GuardSet
 from fusewright.ir.op import Array
 from fusewright.ir.rebuild import inline
 from fusewright.ops.fused import is_group
+from fusewright.ops.numpy_math import is_float
 
 SEARCH_LIMIT = 1024
 """Every length up to this is tried for a dynamic axis, besides those that the guards mention."""
 MAX_MADE_UP = 1 << 30
 """The most elements of one input that are made up."""
+REGION_LENGTH = 8
+"""An input with no axis this long is more likely to hold settings, such as scales, than data."""
 
 _LIKELY_SHAPES = ((2, 8), (1, 3, 224, 224), (1, 8, 8), (8,), ())
 _LOOK_UPS = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
@@ -43,12 +46,48 @@ def sample_inputs(graph: Graph, shapes: Shapes | None = None, seed: int = 0) -> 
         if value.name in graph.defaults and value.name not in (shapes or {})
         else _elements(graph, value, sizes, random)
         for value in graph.inputs
+        if not _is_optional(graph, value)
     }
+
+
+def _is_optional(graph: Graph, value: Value) -> bool:
+    return value.name in graph.defaults and graph.defaults[value.name] is None
+
+
+def with_zero_regions(
+    graph: Graph, inputs: Mapping[str, Array], names: Collection[str]
+) -> dict[str, Array]:
+    """Those of the named inputs that can bear it, with holes and padding as real data has them."""
+    zeroed = {}
+    for value in (value for value in graph.inputs if value.name in names):
+        array, uses = inputs[value.name], _uses(graph, value, set())
+        free = is_float(value.dtype) and not any(_restricts(node, at) for node, at in uses)
+        if (free or _is_mask(value)) and max(array.shape, default=0) >= REGION_LENGTH:
+            zeroed[value.name] = np.where(zero_region(array.shape), np.zeros_like(array), array)
+    return zeroed
+
+
+def zero_region(shape: tuple[int, ...]) -> Array:
+    """A box across the two longest axes, and the end of the first of them. It spares index 0."""
+    region, box = np.zeros(shape, bool), [slice(None)] * len(shape)
+    axes = sorted(np.argsort(shape, kind="stable")[-2:])
+    for axis in (axes := [axis for axis in axes if shape[axis] > 1]):
+        box[axis] = slice(shape[axis] // 7 + 1, shape[axis] * 2 // 3 + 1)
+    if axes:
+        region[tuple(box)] = True
+        np.moveaxis(region, axes[0], 0)[shape[axes[0]] - shape[axes[0]] // 5 :] = True
+    return region
+
+
+def _is_mask(value: Value) -> bool:
+    return value.dtype.kind not in "OSU" and (value.dtype == bool or "mask" in value.name.lower())
 
 
 def _with_ranks(graph: Graph, shapes: Shapes) -> Shapes:
     """`shapes`, with one more for each input whose rank the model leaves open."""
-    unranked = [v for v in graph.inputs if not v.ranked and v.name not in shapes]
+    unranked = [
+        v for v in graph.inputs if not (v.ranked or v.name in shapes or _is_optional(graph, v))
+    ]
     if not unranked:
         return shapes
     for shape in _LIKELY_SHAPES if all(value.dtype != object for value in unranked) else ():
@@ -113,7 +152,7 @@ def _elements(
         elif limits:
             most = int(np.iinfo(value.dtype).max) if value.dtype.kind in "iu" else dims.MAX_SIZE
             data = random.integers(0, max(1, min(*limits, most)), shape)
-        elif value.dtype.kind == "b" or "mask" in value.name.lower():
+        elif _is_mask(value):
             data = _padding_mask(shape)
         elif value.dtype.kind not in "iu":
             normal = random.standard_normal(shape, np.float32)

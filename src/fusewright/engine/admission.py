@@ -42,14 +42,7 @@ class Admission:
             array = inputs[value.name]
             ready = type(array) is np.ndarray and array.dtype == value.dtype
             array = array if ready else self._adopted(value, array)
-            if (
-                not value.shape
-                and value.ranked
-                and array.shape == (1,)
-                and type(array) is np.ndarray
-            ):
-                array = array.reshape(())
-            arrays.append(array)
+            arrays.append(array if value.shape else as_declared(value, array))
         self._check_shapes(tuple([getattr(array, "shape", ()) for array in arrays]))
         return arrays
 
@@ -67,6 +60,12 @@ class Admission:
                 "device. Convert it there first."
             )
         return array
+
+
+def as_declared(value: Value, given: Array) -> Array:
+    """An array of shape [1] may stand for a scalar."""
+    scalar = value.ranked and not value.shape and type(given) is np.ndarray
+    return given.reshape(()) if scalar and given.shape == (1,) else given
 
 
 def _wrong_names(graph: Graph, inputs: object) -> InputError:

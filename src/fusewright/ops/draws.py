@@ -1,20 +1,23 @@
 """Random numbers. Each is a hash of its position and of a key that is drawn for the whole tensor.
 
-Each engine has its own state for seeded ops, which goes on from run to run.
+Each engine has its own state for seeded ops, which goes on from run to run. Whatever compares two
+engines makes their runs `repeatable`.
 """
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Hashable
+import zlib
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import numpy as np
 
 from fusewright.ir.builder import Builder
-from fusewright.ir.graph import Value
+from fusewright.ir.graph import Node, Value
 from fusewright.ir.guards import Checks
 from fusewright.ir.op import Type, define
 from fusewright.ops import compose
@@ -27,11 +30,23 @@ UNSEEDED = object()
 """The key of a generator that all ops without a seed share, if the streams hold one."""
 
 _STREAMS: ContextVar[Streams | None] = ContextVar("streams", default=None)
+_REPEATING = ContextVar("repeating", default=False)
+
+
+@contextmanager
+def repeatable() -> Iterator[None]:
+    """Inside it, each run of an engine is its first, and an op with no seed has one by its name."""
+    tokens = _REPEATING.set(True), _STREAMS.set({})
+    try:
+        yield
+    finally:
+        _REPEATING.reset(tokens[0])
+        _STREAMS.reset(tokens[1])
 
 
 def drawing_from(streams: Streams, run: Callable[[Any], Result], inputs: Any) -> Result:
     """`run(inputs)`, whose seeded ops use `streams`. Outside it, each draw is a first one."""
-    token = _STREAMS.set(streams)
+    token = _STREAMS.set({} if _REPEATING.get() else streams)
     try:
         return run(inputs)
     finally:
@@ -42,7 +57,9 @@ def generator(node: Hashable, seed: float | None) -> np.random.RandomState:
     streams = _STREAMS.get()
     streams = {} if streams is None else streams
     if seed is None or np.isnan(seed):
-        return streams.get(UNSEEDED) or np.random.RandomState()
+        if not _REPEATING.get():
+            return streams.get(UNSEEDED) or np.random.RandomState()
+        seed = zlib.crc32(repr(node).encode())
     if node not in streams:
         streams[node] = np.random.RandomState(int(seed) % 2**32)
     state: np.random.RandomState = streams[node]
@@ -50,8 +67,14 @@ def generator(node: Hashable, seed: float | None) -> np.random.RandomState:
 
 
 def _key(*, seed: float | None, stream: str) -> Any:
-    repeatable = seed is not None or UNSEEDED in (_STREAMS.get() or ())
-    return np.frombuffer(generator(stream, seed).bytes(8) if repeatable else os.urandom(8), "u8")[0]
+    free = seed is None and not _REPEATING.get() and UNSEEDED not in (_STREAMS.get() or ())
+    return np.frombuffer(os.urandom(8) if free else generator(stream, seed).bytes(8), "u8")[0]
+
+
+def is_drawn(node: Node) -> bool:
+    """Whether `node`, or one in its bodies, makes random numbers."""
+    nodes = (node, *(inner for body in node.bodies for inner in body.walk()))
+    return any(n.op.name in ("RandomUniformLike", "RandomNormalLike", "random_key") for n in nodes)
 
 
 def _bits(b: Builder, x: Value, seed: float | None, stream: str) -> Value:

@@ -17,6 +17,7 @@ from fusewright.backends import find_backend
 from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.op import Array
 from fusewright.ir.rebuild import rebuild
+from fusewright.ops.draws import repeatable
 from fusewright.ops.evaluator import evaluate
 from fusewright.passes.partition import extract
 from fusewright.runtime.threads import thread_count
@@ -48,6 +49,7 @@ def _raised(error: Exception) -> str:
 def guilty_pass(trial: Trial, judge: Judge) -> Culprit | None:
     """The first pass after which the graph means something else, or the one that raised."""
 
+    @repeatable()
     def problem(number: int) -> str:
         graph = trial.stages[number][1]
         try:
@@ -100,6 +102,7 @@ class Kernels:
         self.backend = find_backend(trial.config.backend)
         self.values, self.sizes = trace(self.graph, in_order(self.graph, judge.feed))
 
+    @repeatable()
     def problem(self, nodes: Sequence[Node]) -> str:
         """What `nodes` get wrong on the right inputs, beyond rounding."""
         inside, config = set(nodes), self.trial.config

@@ -40,6 +40,8 @@ class Report:
     replay: str | None = None
     stored: bool = False
     """Whether what ran was the code in an engine file."""
+    random: bool = False
+    """Whether the other side disagrees on a model that draws random numbers."""
 
     @property
     def ok(self) -> bool:
@@ -62,6 +64,8 @@ class Report:
                     f"No pass or kernel is at fault: the reference differs from {self.against} "
                     "too, by more than rounding explains."
                 )
+                if self.random:
+                    yield "The model draws random numbers, and the other side has drawn its own."
             case _:
                 yield self._blame()
         if self.nodes:

@@ -18,6 +18,7 @@ from fusewright.ir.builder import expansion
 from fusewright.ir.dims import Atom
 from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.op import DType
+from fusewright.ops.draws import repeatable
 from fusewright.ops.evaluator import Sizes, input_sizes, run_node
 from fusewright.scan.compare import Difference, distances
 
@@ -40,6 +41,7 @@ Noise: TypeAlias = Callable[[Any, Any, DType], Any]
 RunNode: TypeAlias = Callable[[Graph, Node, Sequence[Any], Sizes], Sequence[Any]]
 
 
+@repeatable()
 def trace(
     graph: Graph,
     inputs: Sequence[Any],

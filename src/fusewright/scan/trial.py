@@ -10,12 +10,14 @@ import numpy as np
 
 from fusewright.backends import find_backend
 from fusewright.backends.peers.peer import Peer
+from fusewright.engine.admission import as_declared
 from fusewright.engine.api import compile
 from fusewright.engine.compiler import compile_graph
 from fusewright.engine.engine import Engine
 from fusewright.engine.options import Options
 from fusewright.errors import InputError, UnsupportedError
-from fusewright.ir.graph import Graph
+from fusewright.ir.graph import Graph, Value
+from fusewright.ops.draws import repeatable
 from fusewright.passes.pipeline import Context
 from fusewright.runtime.threads import thread_count
 from fusewright.scan.compare import Difference, compare_all
@@ -89,6 +91,7 @@ class Trial:
             self.verdict, self.problem = verdict, problem
 
 
+@repeatable()
 def reference_outputs(program: Program) -> list[Feed]:
     """What the unoptimized program gives on the reference back end, for each run."""
     engine = compile(program.graph, backend="reference", passes=())
@@ -96,10 +99,14 @@ def reference_outputs(program: Program) -> list[Feed]:
 
 
 def in_order(graph: Graph, feed: Feed) -> list[Any]:
+    def as_input(value: Value, data: Any) -> Any:
+        return as_declared(value, np.asarray(data, value.dtype)) if value.ranked else data
+
     given = {**graph.defaults, **feed}
-    return [np.asarray(given[v.name], v.dtype) if v.ranked else given[v.name] for v in graph.inputs]
+    return [as_input(value, given[value.name]) for value in graph.inputs]
 
 
+@repeatable()
 def attempt(
     program: Program,
     config: Config,

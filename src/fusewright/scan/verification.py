@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +15,7 @@ import numpy as np
 from fusewright.backends import find_backend
 from fusewright.backends.peers.peer import Peer
 from fusewright.backends.protocol import Backend
-from fusewright.data.samples import sample_inputs
+from fusewright.data.samples import sample_inputs, with_zero_regions
 from fusewright.data.tensors import read_tensors
 from fusewright.engine.api import compile
 from fusewright.engine.engine import Engine
@@ -24,6 +24,7 @@ from fusewright.engine.shapes import Shapes, constrain
 from fusewright.engine.store.engine_file import ORIGINS
 from fusewright.engine.stored import from_origin
 from fusewright.errors import FusewrightError, InputError, UnsupportedError
+from fusewright.ops.draws import is_drawn, repeatable
 from fusewright.passes.pipeline import Pass
 from fusewright.scan.blame import Culprit, Kernels, find_culprit
 from fusewright.scan.compare import Difference
@@ -51,7 +52,8 @@ def verify(
 ) -> Report:
     """Compile `model` with these options, run it, and find the cause of any difference.
 
-    `inputs` is a dict, or several for several runs of one engine; without it the data is random.
+    `inputs` is a dict, or several for several runs of one engine; without it the data is random,
+    and has regions of zeros in a second run.
     `against` is a back end, or saved outputs: a file or a dict, or a list of dicts for several
     runs. A float may be off by `atol`, plus `rtol` times the largest magnitude in its output:
     1e-4, or 1e-2 in fp16. A reduced model that shows a fault is written under `out`.
@@ -74,10 +76,10 @@ def verify(
         atol=atol,
         rtol=usual_rtol(precision) if rtol is None else rtol,
     )
-    if inputs is None:
-        inputs = sample_inputs(program.graph, shapes)
-    feeds = _dicts(inputs, "inputs")
-    return Verification(program.with_feeds(feeds), config, against, out).report()
+    made = sample_inputs(program.graph, shapes) if inputs is None else {}
+    program = program.with_feeds(_dicts(made if inputs is None else inputs, "inputs"))
+    made_up = made.keys() - program.graph.defaults.keys()
+    return Verification(program, config, against, out, made_up=made_up).report()
 
 
 def usual_rtol(precision: str) -> float:
@@ -98,7 +100,7 @@ def _worst(judges: Sequence[Judge], results: Sequence[Feed]) -> list[Difference]
 
 
 class Verification:
-    """`say` is told what is going on."""
+    """`say` is told what is going on. The inputs that were `made_up` get one more run."""
 
     def __init__(
         self,
@@ -107,9 +109,9 @@ class Verification:
         against: Any,
         out: str | os.PathLike[str] | None,
         say: Callable[[str], None] = lambda text: None,
+        made_up: Collection[str] = (),
     ) -> None:
         self.program, self.config, self.say = program, config, say
-        self.trial = Trial(program, config)
         self.out = Path(out or default_folder())
         self.saved: list[Feed] | None = None
         self.other: Config | None = None
@@ -124,6 +126,10 @@ class Verification:
             plain = Config(atol=config.atol, rtol=config.rtol, threads=config.threads)
             self.other = replace(plain, backend=against, as_is=isinstance(engine, Peer))
             self.title = getattr(engine, "title", f"the {engine.name} back end")
+        zeroed = {} if self.saved else with_zero_regions(program.graph, program.feeds[0], made_up)
+        if zeroed:
+            self.program = program.with_feeds([*program.feeds, {**program.feeds[0], **zeroed}])
+        self.trial = Trial(self.program, config)
 
     def _checked(self, saved: list[Feed]) -> list[Feed]:
         names, runs = list(self.program.graph.outputs), len(self.program.feeds)
@@ -154,6 +160,7 @@ class Verification:
             require_safe(engine, self.program)
         return self._judges(list(map(Trial(self.program, self.other).open(), self.program.feeds)))
 
+    @repeatable()
     def report(self) -> Report:
         """Stored code that fails is compared with a fresh compile, which can be taken apart."""
         graph = self.program.graph
@@ -211,7 +218,8 @@ class Verification:
                 return self._fault(judge, report, culprit)
         if all(judge(got)[0] != "mismatch" for judge, got in zip(judges, results, strict=True)):
             return replace(report, verdict="rounding")
-        report = replace(report, verdict="disagrees")
+        drawn = any(map(is_drawn, self.program.graph.nodes))
+        report = replace(report, verdict="disagrees", random=drawn)
         if self.other is None:
             return report
         return self._with_evidence(report, Trial(self.program, self.other, verdict="mismatch"))[0]
@@ -255,11 +263,12 @@ class Verification:
         config, usual = self.config, find_backend(self.config.backend).default_passes()
         chosen = usual if config.passes is None else config.passes
         names = [name for name in dict.fromkeys(map(pass_name, chosen)) if name not in config.skip]
+        names.reverse()  # To skip an early pass also stops the later ones that build on it.
         names.sort(key=lambda name: not culprit or name != culprit.name)
         checks = [(self.program, config, [judge.expected for judge in self.by_reference])]
         if small is not self.trial:
             checks.insert(0, (small.program, small.config, reference_outputs(small.program)))
-        for more in [*([name] for name in names), *[names] * (len(names) > 1)]:
+        for more in [*([name] for name in names), *[names[::-1]] * (len(names) > 1)]:
             skip = [*config.skip, *more]
             if not any(attempt(p, replace(c, skip=skip), right).failed for p, c, right in checks):
                 return skip

@@ -20,6 +20,7 @@ from fusewright.ir.dims import Atom, Size
 from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.op import OPS
 from fusewright.ir.rebuild import rebuild
+from fusewright.ops.draws import is_drawn
 from fusewright.passes.fusion import Fusion
 from fusewright.passes.partition import is_delegated, partition_pass
 from fusewright.passes.pipeline import Context, Pass
@@ -58,11 +59,12 @@ class Delegate(Backend):
         """Make one subgraph ready to run. `extent` tells the range of each dynamic axis."""
 
     def refusals(self, graph: Graph) -> Mapping[Node, str]:
-        reasons = (
-            (node, "it is in keep_out" if node.op.name in self.keep_out else self.refusal(node))
-            for node in graph.nodes
-        )
-        return {node: reason for node, reason in reasons if reason}
+        def why(node: Node) -> str | None:
+            if node.op.name in self.keep_out:
+                return "it is in keep_out"
+            return "it would draw other random numbers" if is_drawn(node) else self.refusal(node)
+
+        return {node: reason for node in graph.nodes if (reason := why(node))}
 
     def default_passes(self) -> Sequence[Pass]:
         """The other engine gets the graph as it was loaded. Our passes work on what it leaves."""

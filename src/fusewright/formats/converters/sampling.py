@@ -13,8 +13,8 @@ from fusewright.ops import compose
 
 
 def _drawn(b: Importer, kind: str, like: Value, seed: float | None) -> Value:
-    seeded = {} if seed is None or np.isnan(seed) else {"seed": seed, "stream": repr(b.names)}
-    return b.op(f"Random{kind}Like", like, **seeded)
+    seeded = {} if seed is None or np.isnan(seed) else {"seed": seed}
+    return b.op(f"Random{kind}Like", like, stream=repr(b.names), **seeded)
 
 
 @converts("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
