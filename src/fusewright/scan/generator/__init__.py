@@ -8,8 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from fusewright.scan.generator import (  # noqa: F401 (They register their patterns.)
+    contrib,
+    control,
     identities,
     integers,
+    masks,
+    old_opsets,
     products,
     spellings,
     tangles,
@@ -33,13 +37,19 @@ def generate(rng: random.Random, among: Sequence[Plant], *, float32_only: bool =
     weights = [plant.weight for plant in among]
     planted = rng.choices(among, weights, k=rng.choice((1, 1, 1, 1, 1, 2, 2, 0)))
     single = float32_only or any(plant.float32_only for plant in planted)
+    opset = max([rng.choice(OPSETS), *(plant.opset for plant in planted)])
+    if old := next((plant for plant in planted if plant.last_opset), None):
+        opset = rng.randint(old.opset, old.last_opset or opset)
     d = Draft(
         rng,
-        opset=max([rng.choice(OPSETS), *(plant.opset for plant in planted)]),
+        opset=opset,
         dtype=np.float32 if single else rng.choice(FLOATS),
         runs=rng.choice((1, 4)),
     )
     try:
+        if old:
+            old.grow(d)
+            return d.finish()
         for plant in planted:
             _surround(d, d.pick(0, 0, 0, 1))
             plant.grow(d)

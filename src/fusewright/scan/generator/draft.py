@@ -7,19 +7,25 @@ length differs between runs.
 
 from __future__ import annotations
 
+import itertools
 import math
 import random
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from string import Template
 from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 from numpy.typing import DTypeLike
-from onnx import helper, numpy_helper
+from onnx import helper, numpy_helper, parser
 
+from fusewright.data.samples import zero_region
 from fusewright.engine.models import load
+from fusewright.formats.onnx.structure import reads
 from fusewright.ir.op import Array, DType
 from fusewright.ops.evaluator import evaluate
 from fusewright.scan.program import Program, uniform
@@ -32,6 +38,8 @@ LENGTHS = (1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 12, 15, 16, 17, 24, 31, 33)
 LONG_LENGTHS = (48, 63, 64, 65, 100, 130, 301, 1030, 2100, 4200, 8300)
 """Lengths just past each size at which a kernel cuts its work into blocks."""
 USUAL_ELEMENTS, MOST_ELEMENTS = 3000, 50_000
+ZEROED = 0.12
+"""The share of inputs that have a region of zeros."""
 
 _EXACT = """
     Abs Concat Expand Flatten Gather Identity Max MaxPool Min Neg Pad Relu Reshape Slice Split
@@ -73,6 +81,10 @@ def _in_run(shape: Sequence[Length], run: int) -> list[int]:
     return [length if isinstance(length, int) else length[run] for length in shape]
 
 
+def _read_by(nodes: Iterable[onnx.NodeProto]) -> dict[str, None]:
+    return dict.fromkeys(name for node in nodes for name in reads(node))
+
+
 @dataclass(eq=False)
 class Traced:
     """A tensor of the draft, with its elements in each run."""
@@ -112,10 +124,12 @@ class Traced:
         assert isinstance(length, int)
         return length
 
-    def info(self) -> onnx.ValueInfoProto:
+    def info(self, *, lengths: bool = True) -> onnx.ValueInfoProto:
         shape = [n if isinstance(n, int) else "n" + "_".join(map(str, n)) for n in self.shape]
         kind = helper.np_dtype_to_tensor_dtype(self.dtype)
-        return helper.make_tensor_value_info(self.name, kind, shape)
+        return helper.make_tensor_value_info(
+            self.name, kind, shape if lengths else [None] * self.rank
+        )
 
 
 class UnreadableError(Exception):
@@ -134,11 +148,16 @@ class Draft:
     def __init__(self, rng: random.Random, *, opset: int, dtype: DTypeLike, runs: int) -> None:
         self.rng, self.opset, self.dtype, self.runs = rng, opset, np.dtype(dtype), runs
         self.numbers = np.random.default_rng(rng.getrandbits(32))
+        (self._holes,) = self.numbers.spawn(1)
         self.nodes: list[onnx.NodeProto] = []
         self.inputs: list[Traced] = []
         self.results: list[Traced] = []
         self._weights: dict[str, onnx.TensorProto] = {}
         self._dynamic: list[tuple[int, ...]] = []
+        self._counts = {letter: itertools.count() for letter in "xtn"}
+
+    def _name(self, letter: str) -> str:
+        return f"{letter}{next(self._counts[letter])}"
 
     def chance(self, probability: float) -> bool:
         return self.rng.random() < probability
@@ -186,7 +205,7 @@ class Draft:
 
     def given(self, arrays: Sequence[Array]) -> Traced:
         """An input that holds these arrays."""
-        self.inputs.append(Traced(f"x{len(self.inputs)}", arrays))
+        self.inputs.append(Traced(self._name("x"), arrays))
         return self.inputs[-1]
 
     def input(
@@ -194,7 +213,10 @@ class Draft:
     ) -> Traced:
         shape, kind = self.shape(*wanted), self.dtype if dtype is None else dtype
         shapes = (_in_run(shape, run) for run in range(self.runs))
-        return self.given([uniform(self.numbers, each, low, high, kind) for each in shapes])
+        arrays = [uniform(self.numbers, each, low, high, kind) for each in shapes]
+        for array in arrays if low <= 0 <= high and self._holes.random() < ZEROED else ():
+            array[zero_region(array.shape)] = 0
+        return self.given(arrays)
 
     def weights(
         self, *shape: Length, low: float = -1, high: float = 1, dtype: DTypeLike | None = None
@@ -227,19 +249,56 @@ class Draft:
         tensors = list(dict.fromkeys(x for x in inputs if isinstance(x, Traced)))
         dtype = tensors[-1].dtype if tensors else self.dtype
         names = [x.name if isinstance(x, Traced) else self._constant(x, dtype) for x in inputs]
-        outputs = [f"t{len(self.results) + number}" for number in range(count)]
-        node = helper.make_node(op_type, names, outputs, f"{op_type}_{len(self.nodes)}", **attrs)
-        self.nodes.append(node)
+        outputs = [self._name("t") for _ in range(count)]
+        node = helper.make_node(op_type, names, outputs, **attrs)
+        return self._add([node], outputs, op_type in _EXACT and all(x.exact for x in tensors))
+
+    def written(self, text: str, **operands: Operand) -> Traced:
+        """Add nodes in ONNX's text form, for values that are no tensors.
+
+        `$x` is an operand or a name of their own, and `$y` the result.
+        """
+        names: dict[str, str] = defaultdict(lambda: self._name("t"))
+        for key, x in operands.items():
+            names[key] = x.name if isinstance(x, Traced) else self._constant(x, self.dtype)
+        graph = parser.parse_graph(f"g () => () {{ {Template(text).substitute(names)} }}")
+        return self._add(graph.node, [names["y"]], exact=False)[0]
+
+    @contextmanager
+    def body(self, *starts: Sequence[Array]) -> Iterator[tuple[onnx.GraphProto, list[Traced]]]:
+        """The nodes that are added meanwhile go into a nested graph, which `gives` its outputs.
+
+        It has an input for each of `starts`, which hold the elements of its first round.
+        """
+        nodes, results, own = len(self.nodes), len(self.results), list(map(self.given, starts))
+        for x in own:
+            x.exact = False
+        graph = helper.make_graph([], "body", [x.info(lengths=False) for x in own], [])
+        yield graph, own
+        graph.node.extend(self.nodes[nodes:])
+        del self.nodes[nodes:], self.results[results:]
+        self.inputs = [x for x in self.inputs if x not in own]
+
+    def gives(self, body: onnx.GraphProto, *results: Traced) -> None:
+        body.output.extend(self.op("Identity", x).info(lengths=False) for x in results)
+
+    def _add(
+        self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], exact: bool
+    ) -> list[Traced]:
+        for node in nodes:
+            node.name = f"{node.op_type}_{next(self._counts['n'])}"
+        self.nodes += nodes
+        read = _read_by(nodes)
+        tensors = [x for x in (*self.inputs, *self.results) if x.name in read]
         untyped = [onnx.ValueInfoProto(name=name) for name in outputs]
         try:
-            graph = load(self._model([node], tensors, untyped))
+            graph = load(self._model(nodes, tensors, untyped))
             runs = [evaluate(graph, [x.arrays[run] for x in tensors]) for run in range(self.runs)]
         except Exception as error:  # The node is valid, so this is a finding like any other.
             raise UnreadableError(self._program(untyped)) from error
-        exact = op_type in _EXACT and all(x.exact for x in tensors)
         results = zip(outputs, zip(*runs, strict=True), strict=True)
         self.results += [Traced(name, arrays, exact) for name, arrays in results]
-        return self.results[-count:]
+        return self.results[-len(outputs) :]
 
     def _constant(self, data: Operand, dtype: DType) -> str:
         if data is None:
@@ -256,23 +315,22 @@ class Draft:
         inputs: Iterable[Traced],
         outputs: Sequence[onnx.ValueInfoProto],
     ) -> onnx.ModelProto:
-        weights = [self._weights[n] for node in nodes for n in node.input if n in self._weights]
+        weights = [self._weights[name] for name in _read_by(nodes) if name in self._weights]
         graph = helper.make_graph(nodes, "generated", [x.info() for x in inputs], outputs, weights)
         opsets = [helper.make_opsetid("", self.opset)]
+        opsets += [helper.make_opsetid(name, 1) for name in {node.domain for node in nodes} - {""}]
         return helper.make_model(graph, ir_version=10 + (self.opset > 22), opset_imports=opsets)
 
     def _program(self, outputs: Sequence[onnx.ValueInfoProto]) -> Program:
-        read = {name for node in self.nodes for name in node.input}
+        read = _read_by(self.nodes)
         inputs = [x for x in self.inputs if x.name in read]
         feeds = [{x.name: x.arrays[run] for x in inputs} for run in range(self.runs)]
         return Program(self._model(self.nodes, inputs, outputs), feeds, {"dtype": self.dtype})
 
     def finish(self) -> Program:
         """The program. Its outputs are the unread results and, now and then, an inner one."""
-        read = {name for node in self.nodes for name in node.input}
+        read = _read_by(self.nodes)
         inner = self.rng.choices(self.results, k=self.pick(0, 0, 0, 0, 0, 1, 1, 2))
-        outputs = [x.info() for x in self.results if x.name not in read or x in inner]
-        for info in outputs:  # Two results that agree in these runs need not agree in all.
-            for axis in info.type.tensor_type.shape.dim if self.runs > 1 else ():
-                axis.Clear()
-        return self._program(outputs)
+        outputs = [x for x in self.results if x.name not in read or x in inner]
+        # Two results that agree in these runs need not agree in all.
+        return self._program([x.info(lengths=self.runs == 1) for x in outputs])
