@@ -8,6 +8,7 @@ import onnx
 import pytest
 
 import fusewright as fw
+from fusewright.formats import hub
 from tests.formats.models import parse
 
 COMMIT = "c" * 40
@@ -71,6 +72,10 @@ def test_an_address_finds_the_model_and_its_data_in_the_cache(repo, address, kin
     reference.write_text(COMMIT)
     repo.rename(repo.with_name(f"{kind}--owner--repo"))
     check(f"hf://{address}/onnx/m.onnx")
+    root, inside = hub.split(f"hf://{address}/onnx/")
+    assert inside == "onnx"
+    assert hub.split(f"hf://{address}") == (root, "")
+    assert hub.fetch(f"{root}/onnx/m.onnx")[0].is_file()
 
 
 @pytest.mark.parametrize("address", ["", "a", "a/b", "models/a/b", "a/b@refs/pr/3", "a@v/m.onnx"])

@@ -182,7 +182,7 @@ def test_folders_that_will_not_do(folder):
 
 @pytest.mark.parametrize("address", ["", "/", "/onnx", "/onnx/model.onnx"])
 def test_a_repository_on_the_hub(folder, address, monkeypatch):
-    def download(repo, file, revision):
+    def download(repo, file, repo_type, revision):
         assert (repo, revision) == ("owner/repo", "v2")
         if not (folder / file).is_file():
             raise EntryNotFoundError(file)

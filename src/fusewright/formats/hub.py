@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any
+from urllib.parse import quote
 
 from fusewright.errors import InputError, ModelError, UnsupportedError
 
@@ -16,25 +17,15 @@ _REPOSITORY = re.compile(r"(models|datasets|spaces)--.+")
 
 def fetch(address: str) -> tuple[Path, Callable[[PurePosixPath], Path]]:
     """The downloaded file, and a function that downloads another from beside it."""
-    try:
-        import huggingface_hub
-    except ImportError as error:
-        raise UnsupportedError(
-            f"Reading {address!r} needs `pip install huggingface_hub`."
-        ) from error
     advice = f"Write {PREFIX}owner/repo/file.onnx or {PREFIX}owner/repo@revision/file.onnx."
-    try:
-        kind, repo, revision, name = _parsed(huggingface_hub, address)
-    except (ValueError, NotImplementedError) as error:
-        raise InputError(f"{address!r} names no file ({error}). {advice}") from None
-    if not name or repo.count("/") != 1 or kind == "bucket":
+    if not (place := _place(address)) or not place[3]:
         raise InputError(f"{address!r} names no file of a repository. {advice}")
+    kind, repo, revision, name = place
+    from huggingface_hub import hf_hub_download
 
     def download(file: PurePosixPath) -> Path:
         try:
-            return Path(
-                huggingface_hub.hf_hub_download(repo, str(file), repo_type=kind, revision=revision)
-            )
+            return Path(hf_hub_download(repo, str(file), repo_type=kind, revision=revision))
         except Exception as error:  # The client's errors share no narrower base.
             reason = next(iter(str(error).strip().splitlines()), "")
             raise ModelError(
@@ -45,6 +36,28 @@ def fetch(address: str) -> tuple[Path, Callable[[PurePosixPath], Path]]:
 
     first = PurePosixPath(name)
     return download(first), lambda location: download(first.parent / location)
+
+
+def split(address: str) -> tuple[str, str]:
+    """The address of the repository at its revision, and the path in it, which may be empty."""
+    if not (place := _place(address.rstrip("/"))):
+        raise InputError(f"{address!r} names no model. Write {PREFIX}owner/repo.")
+    kind, repo, revision, name = place
+    return f"{PREFIX}{kind}s/{repo}@{quote(revision, safe='')}", name
+
+
+def _place(address: str) -> tuple[str, str, str, str] | None:
+    try:
+        import huggingface_hub
+    except ImportError as error:
+        raise UnsupportedError(
+            f"Reading {address!r} needs `pip install huggingface_hub`."
+        ) from error
+    try:
+        kind, repo, *_ = place = _parsed(huggingface_hub, address)
+    except (ValueError, NotImplementedError):
+        return None
+    return place if repo.count("/") == 1 and kind != "bucket" else None
 
 
 def _parsed(library: Any, address: str) -> tuple[str, str, str, str]:

@@ -28,10 +28,8 @@ class Folder:
             )
         self.name, self._repo = os.fspath(model), ""
         if self.name.startswith(hub.PREFIX):
-            owner, repo, *rest = [*self.name.removeprefix(hub.PREFIX).split("/"), ""]
-            if not (owner and repo):
-                raise InputError(f"{self.name!r} names no model. Write {hub.PREFIX}owner/repo.")
-            self._repo, path = f"{hub.PREFIX}{owner}/{repo}", Path(*rest)
+            self._repo, inside = hub.split(self.name)
+            path = Path(inside)
             is_file = path.suffix.lower() == ".onnx"
         elif os.path.exists(self.name):
             path = Path(os.path.abspath(self.name))
