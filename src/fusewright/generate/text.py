@@ -38,11 +38,11 @@ class Tokenizer:
             )
         library = _extra("tokenizers")
         try:
-            self._codec = library.Tokenizer.from_str(definition)
+            whole = json.loads(definition) | {"truncation": None, "padding": None}
+            codec = library.Tokenizer.from_str(json.dumps(whole))
+            self._codec = codec.compile() if hasattr(codec, "compile") else codec  # From 1.0 on.
         except Exception as error:  # The library raises nothing narrower.
             raise folder.damaged("tokenizer.json", error) from None
-        self._codec.no_truncation()
-        self._codec.no_padding()
         self._config = folder.settings("special_tokens_map.json")
         self._config |= folder.settings("tokenizer_config.json")
 
