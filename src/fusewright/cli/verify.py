@@ -9,8 +9,9 @@ from typing import Annotated
 from typer import Exit, Option
 
 from fusewright.cli import options, terminal
-from fusewright.cli.inputs import describe_made_up, gather_inputs
+from fusewright.cli.inputs import describe_made_up, gather_inputs, read_inputs
 from fusewright.report.verify import verify_page
+from fusewright.scan.decoding import decoding_steps
 from fusewright.scan.program import Config, Program
 from fusewright.scan.verification import Verification, usual_rtol
 
@@ -58,7 +59,9 @@ def verify(
     with terminal.progress(f"Loading {model}") as announce:
         program = Program(model, [])
         shapes = options.parse_shapes(program.graph, shape)
-        inputs, made_up = gather_inputs(program.graph, input, shapes, seed)
+        given = read_inputs(program.graph, input, shapes)
+        steps = [] if then else decoding_steps(program.graph, given, shapes, seed)
+        inputs, made_up = ({}, []) if steps else gather_inputs(program.graph, input, shapes, seed)
         later = [gather_inputs(program.graph, [text], shapes, seed)[0] for text in then or ()]
         config = Config(
             backend=options.parse_device(backend, device, arch),
@@ -69,14 +72,16 @@ def verify(
             atol=atol,
             rtol=usual_rtol(precision) if rtol is None else rtol,
         )
-        program = program.with_feeds([inputs, *later])
+        program = program.with_feeds(steps or [inputs, *later])
         verification = Verification(program, config, against, output, announce, made_up)
-        report = verification.report()
+        report = verification.report_on_steps() if steps else verification.report()
         if html:
             verify_page(report, verification.trial, against, made_up, announce).write(html)
     if json:
         terminal.print_json({"ok": report.ok, **asdict(report), "random_inputs": made_up})
     else:
+        if steps:
+            terminal.say(f"Followed the decoder over {len(steps)} steps.\n")
         if made_up:
             terminal.say(describe_made_up(inputs, made_up) + "\n")
         if rows := [(d.name, *d.figures()) for d in report.outputs if d.numeric]:

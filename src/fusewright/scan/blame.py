@@ -28,10 +28,11 @@ from fusewright.scan.trial import Judge, Trial, in_order
 
 @dataclass(frozen=True)
 class Culprit:
-    """A "pass" or a "kernel"; "kernels" that are each right alone and wrong together; or a "file"
-    whose stored code is wrong where a fresh compile is right."""
+    """A "pass" or a "kernel"; "kernels" that are each right alone and wrong together; a "file"
+    whose stored code is wrong where a fresh compile is right; or a "stream" that departs from plain
+    runs."""
 
-    kind: Literal["pass", "kernel", "kernels", "file"]
+    kind: Literal["pass", "kernel", "kernels", "file", "stream"]
     name: str
     nodes: tuple[str, ...]
     """The nodes of the user's model that it was working on."""

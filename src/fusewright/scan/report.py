@@ -91,6 +91,10 @@ class Report:
             return "The back end is at fault, though no pass or kernel fails when run again."
         if culprit.kind == "file":
             return "The code in the file is wrong, and a fresh compile is right. Compile it again."
+        if culprit.kind == "stream":
+            return (
+                f"Plain runs are right, and a stream differs in {culprit.name}. {culprit.problem}"
+            )
         if culprit.kind == "kernels":
             return (
                 f"The kernels {culprit.name} are right alone and wrong together. {culprit.problem}"

@@ -28,6 +28,7 @@ from fusewright.ops.draws import is_drawn, repeatable
 from fusewright.passes.pipeline import Pass
 from fusewright.scan.blame import Culprit, Kernels, find_culprit
 from fusewright.scan.compare import Difference
+from fusewright.scan.decoding import decoding_steps, with_stream_checked
 from fusewright.scan.evidence import default_folder, reduced, write_case
 from fusewright.scan.peers import require_safe
 from fusewright.scan.program import Config, Feed, Program, pass_name
@@ -58,6 +59,8 @@ def verify(
     runs. A float may be off by `atol`, plus `rtol` times the largest magnitude in its output:
     1e-4, or 1e-2 in fp16. A reduced model that shows a fault is written under `out`.
 
+    A decoder that gets no inputs, or only `input_ids`, is followed over several steps.
+
     An engine file is checked with its own options and on its own code, unless others are given.
     """
     program = Program(model, [])
@@ -76,6 +79,9 @@ def verify(
         atol=atol,
         rtol=usual_rtol(precision) if rtol is None else rtol,
     )
+    given = {} if inputs is None else inputs
+    if isinstance(given, Mapping) and (steps := decoding_steps(program.graph, given, shapes)):
+        return Verification(program.with_feeds(steps), config, against, out).report_on_steps()
     made = sample_inputs(program.graph, shapes) if inputs is None else {}
     program = program.with_feeds(_dicts(made if inputs is None else inputs, "inputs"))
     made_up = made.keys() - program.graph.defaults.keys()
@@ -169,6 +175,14 @@ class Verification:
             if engine := from_origin(graph, constrain(graph, options.shapes), options):
                 return self._of_stored(engine)
         return self._of_compiled()
+
+    def report_on_steps(self) -> Report:
+        """For runs that are a decoder's steps."""
+        report, program = self.report(), self.program
+        if not (report.ok and (engine := self.trial.engine)):
+            return report
+        self.say("Running a stream")
+        return with_stream_checked(report, engine, program.graph, program.feeds, self.config)
 
     def _of_stored(self, engine: Engine) -> Report:
         self.say("Running the stored code")
