@@ -38,6 +38,7 @@ from fusewright.formats.onnx.opaque import (
 )
 from fusewright.formats.onnx.support import (
     OLDEST_OPSET,
+    SCALARS_FROM,
     Route,
     is_recent,
     route,
@@ -46,6 +47,7 @@ from fusewright.formats.onnx.support import (
 from fusewright.ir.builder import KNOWN_LIMIT
 from fusewright.ir.collector import collections_spaced_for
 from fusewright.ir.graph import Graph, Value
+from fusewright.ops import compose
 
 Scope = dict[str, Value]
 _MALFORMED = (*MALFORMED, onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
@@ -192,6 +194,11 @@ class _OnnxReader:
                     f"{b.check.where}: there is no support for {reason}. Export the model with "
                     "standard ONNX ops in its place."
                 ) from None
+            scalars = node.input[SCALARS_FROM.get(node.op_type, len(node.input)) :]
+            inputs = [
+                compose.reshape(b, x, ()) if name in scalars and x.shape == (1,) else x
+                for name, x in zip(structure.reads(node), inputs, strict=True)
+            ]
             return self.opaque(b, (IN_NUMPY if way is Route.NUMPY else FALLBACK).name, node, inputs)
         except RecursionError:
             raise

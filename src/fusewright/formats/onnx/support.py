@@ -28,6 +28,8 @@ THROUGH_REFERENCE = """
     Col2Im DequantizeLinear DequantizePacked MaxUnpool MelWeightMatrix QuantizeLinear RoiAlign
 """.split()  # noqa: SIM905
 """The only ops that may run in `onnx.reference`. Tests compare each with another implementation."""
+SCALARS_FROM = {"DFT": 1, "MelWeightMatrix": 0}
+"""From which input on a whole node takes scalars, where ONNX's inference refuses the shape [1]."""
 
 
 class Route(enum.Enum):
