@@ -182,12 +182,14 @@ def _standardized(
     x: Value,
     *,
     axes: Sequence[int] = (0, 2, 3),
+    epsilon: float = 1e-9,
     across_channels: int = 0,
     normalize_variance: int = 1,
 ) -> Value:
     """The last two attributes are those of its experimental form, before opset 9."""
     wide = compose.widen(b, x)
-    mean, variance = moments(b, wide, b.axes(range(x.rank) if across_channels else axes, x.rank))
+    axes = range(x.rank) if across_channels or not axes else axes
+    mean, variance = moments(b, wide, b.axes(axes, x.rank))
     y = b.Sub(wide, mean)
-    y = b.Div(y, b.Add(b.Sqrt(variance), 1e-9)) if normalize_variance else y
+    y = b.Div(y, b.Add(b.Sqrt(variance), epsilon)) if normalize_variance else y
     return compose.cast(b, y, x.dtype)
