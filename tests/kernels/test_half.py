@@ -112,3 +112,22 @@ def test_rotary_angles_are_not_rounded(stored):
     graph = b.finish(b.Concat(b.Cos(angles), b.Sin(angles), axis=0))
     got, expected = both(graph, {name: given[name]}, precision="fp16")
     np.testing.assert_allclose(got, expected, atol=2**-11)  # The cosines may be kept in 16 bits.
+
+
+STEEP = {
+    "Log": lambda b, x, guarded: b.Log(guarded),
+    "Div": lambda b, x, guarded: b.Div(x, guarded),
+    "Reciprocal": lambda b, x, guarded: b.Mul(x, b.Reciprocal(guarded)),
+    "Pow": lambda b, x, guarded: b.Mul(x, b.Pow(guarded, -0.5)),
+    "Sqrt": lambda b, x, guarded: b.Sqrt(b.ReduceSum(b.Mul(x, x), axes=[1])),
+}
+
+
+@pytest.mark.parametrize("op", STEEP)
+def test_epsilons_and_squares_are_not_lost(op):
+    b = scan.ProgramBuilder()
+    x = b.MatMul(b.data([2, 8]), b.weights([8, 8], 1, 2))
+    graph = b.finish(b.Transpose(STEEP[op](b, x, b.Add(x, 1e-10)), perm=(1, 0)))
+    feed = {"x0": np.float32([[0] * 8, [99] * 8])}
+    got, expected = both(graph, feed, precision="fp16", passes=())
+    np.testing.assert_allclose(got, expected, rtol=2e-3)

@@ -24,6 +24,8 @@ SHALLOW_PRODUCT = 4
 """A product of up to this many terms makes angles of positions and frequencies, and is no layer
 whose operands are worth narrowing."""
 _PERIODIC = ("Sin", "Cos", "Tan")
+_STEEP_AT_ZERO = {"Log": 0, "Sqrt": 0, "Reciprocal": 0, "Div": 1}
+"""Each with the operand that is meant."""
 
 HALF_FORMATS: dict[str, DType] = {
     "fp16": np.dtype(np.float16),
@@ -40,20 +42,32 @@ def _trace_exact(nodes: Sequence[Node], exact: set[Value], root: Callable[[Value
     """Add to `exact` the values that become angles or are rounded to whole numbers.
 
     Their absolute error counts: float16 holds an angle of 3,000 only to the nearest 2 radians.
+    So too what a logarithm or a root is taken of, and divisors: float16 holds neither the epsilon
+    that guards them, nor its reciprocal, nor a sum of squares.
     """
     for node in reversed(nodes):
         operands: Sequence[Value] = node.inputs
         if is_group(node):
             body: Graph = node.attrs["body"]
-            results = zip(body.outputs.values(), node.outputs, strict=True)
+            results = list(zip(body.outputs.values(), node.outputs, strict=True))
             inner = {own for own, value in results if root(value) in exact}
             _trace_exact(body.nodes, inner, lambda value: value)
+            exact.update(root(value) for own, value in results if own in inner)
             operands = [x for own, x in zip(body.inputs, operands, strict=True) if own in inner]
         elif not (node.op.name in (*_PERIODIC, *ROUNDINGS) or casts_to_integers(node)):
             passes_on = not is_layer(node) or _is_shallow(node)
             if not passes_on or exact.isdisjoint(map(root, node.outputs)):
-                continue
+                operands = _steep_operands(node)
+                if operands and node.op.name in ("Reciprocal", "Pow"):
+                    exact.add(root(node.output))
         exact.update(map(root, operands))
+
+
+def _steep_operands(node: Node) -> Sequence[Value]:
+    if node.op.name == "Pow":
+        power = node.inputs[1].scalar
+        return node.inputs[:1] if power is None or power < 1 else ()
+    return [node.inputs[_STEEP_AT_ZERO[node.op.name]]] if node.op.name in _STEEP_AT_ZERO else ()
 
 
 def _is_shallow(layer: Node) -> bool:
