@@ -34,7 +34,7 @@ MINILM = "Xenova/all-MiniLM-L6-v2"
 SENTENCES = Path(__file__).with_name("sentences.txt")
 """Model-written."""
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-NORMALIZATION = {"resnet18": IMAGENET, "resnet50": IMAGENET, "vit_b": ((0.5,), (0.5,))}
+NORMALIZATION = {"vit_b": ((0.5,), (0.5,))}
 
 
 @dataclass
@@ -53,7 +53,7 @@ class Bench:
 
     def photos(self, name: str, part: str) -> Iterator[data.Inputs]:
         target = fw.load(MODELS[name].file(self.zoo)).inputs[0]
-        read = ImageReader(target, None, *NORMALIZATION[name])
+        read = ImageReader(target, None, *NORMALIZATION.get(name, IMAGENET))
         return ({"x": read(path)} for path in self.files(part))
 
     def labels(self) -> Any:
@@ -163,10 +163,25 @@ def resnet(bench: Bench, name: str) -> Iterator[Row]:
     yield _figure("our file in onnxruntime: top-1, %", _percent(elsewhere == labels))
 
 
-def _top_1(floats: Any, integers: Any, labels: Any) -> Iterator[Row]:
+def _top_1(floats: Any, integers: Any, labels: Any, loss: float = 1) -> Iterator[Row]:
     yield _figure("float32: top-1, %", before := _percent(floats == labels))
-    yield _figure("our file: top-1, %", _percent(integers == labels), least=before - 1)
+    yield _figure("our file: top-1, %", _percent(integers == labels), least=before - loss)
     yield _figure("our file: top-1 agreement, %", _percent(integers == floats))
+
+
+def mobilenet(bench: Bench, name: str) -> Iterator[Row]:
+    photo, labels = next(bench.photos(name, "evaluation")), bench.labels()
+    (own, chosen), seconds = timed(lambda: bench.quantized(name, bench.photos(name, "calibration")))
+    runs = {"float32": bench.ours(MODELS[name].file(bench.zoo), photo)}
+    runs["our file"] = bench.ours(own, photo)
+    ms = bench.race(runs, photo)
+    yield from _times(ms)
+    yield _figure("our file: int8 layers", sum(c.precision == "int8" for c in chosen.layers))
+    yield _figure("our file: seconds to quantize", seconds)
+    yield from _top_1(*(bench.classes(name, run) for run in runs.values()), labels, loss=2)
+    yield _figure("our file: speed over float32", ms["float32"] / ms["our file"], least=1.3)
+    elsewhere = bench.classes(name, open_peer(find_peer("onnxruntime"), own, photo, bench.threads))
+    yield _figure("our file in onnxruntime: top-1, %", _percent(elsewhere == labels))
 
 
 def _word_pieces(line: str, vocabulary: Mapping[str, int]) -> Iterator[int]:
@@ -234,7 +249,13 @@ def vit_b(bench: Bench, name: str) -> Iterator[Row]:
     yield _figure("our file: speed over float32", ms["float32"] / ms["our file"], least=1.4)
 
 
-MEASUREMENTS = {"resnet18": resnet, "resnet50": resnet, "minilm": minilm, "vit_b": vit_b}
+MEASUREMENTS = {
+    "resnet18": resnet,
+    "resnet50": resnet,
+    "mobilenet": mobilenet,
+    "minilm": minilm,
+    "vit_b": vit_b,
+}
 
 
 def main(

@@ -24,9 +24,16 @@ STEADIEST = 1e-6
 
 
 class Agreement:
-    def __init__(self, graph: Graph, references: Iterable[Sample]) -> None:
-        """Learn each channel's variance from `references`, which are float32 outputs."""
-        self._channels = [(n, axis) for n, y in graph.outputs.items() for axis in _channel_axes(y)]
+    def __init__(self, graph: Graph, references: Iterable[Sample], by_channel: bool = True) -> None:
+        """Learn each channel's variance from `references`, which are float32 outputs.
+
+        Without `by_channel`, each output is one channel.
+        """
+        self._channels = [
+            (name, axis)
+            for name, y in graph.outputs.items()
+            for axis in (_channel_axes(y) if by_channel else [None])
+        ]
         moments: dict[ChannelAxis, Any] = dict.fromkeys(self._channels, 0)
         for outputs in references:
             for name, axis in self._channels:
@@ -35,8 +42,13 @@ class Agreement:
                     moments[name, axis] += np.array([np.ones_like(y), y, y * y]).sum(1)
         self._variances = {key: _variance(*sums) for key, sums in moments.items() if np.ndim(sums)}
 
-    def drop(self, pairs: Iterable[tuple[Sample, Sample]]) -> tuple[float, str]:
-        """The worst channel's disagreement (0 to 1) in pairs of outputs, and where it is."""
+    def drop(
+        self, pairs: Iterable[tuple[Sample, Sample]], whole: bool = False
+    ) -> tuple[float, str]:
+        """The worst channel's disagreement (0 to 1) in pairs of outputs, and where it is.
+
+        With `whole`, the worst output's: the mean over its channels, weighted by their variances.
+        """
         totals: dict[ChannelAxis, Any] = dict.fromkeys(self._channels, 0)
         counts = dict.fromkeys(self._channels, 0)
         for expected, actual in pairs:
@@ -44,8 +56,10 @@ class Agreement:
                 totals[key] = totals[key] + errors.sum(0)
                 counts[key] += len(errors)
         drops = {key: np.ravel(totals[key] / max(counts[key], 1)) for key in self._channels}
+        if whole:
+            drops = {key: _mean(each, self._variances.get(key, 1)) for key, each in drops.items()}
         (name, axis), worst = max(drops.items(), key=lambda item: item[1].max())
-        where = "" if axis is None else f", position {worst.argmax()} of axis {axis}"
+        where = "" if axis is None or whole else f", position {worst.argmax()} of axis {axis}"
         return min(float(worst.max()), 1), f"output {name!r}{where}"
 
     def _errors(self, expected: Sample, actual: Sample) -> Iterator[tuple[ChannelAxis, Array]]:
@@ -71,6 +85,11 @@ def _channel_axes(y: Value) -> list[int | None]:
         return [None]
     axes = sorted({1, y.rank - 1}) if y.rank > 1 else [0] * y.rank
     return [axis for axis in axes if isinstance(y.shape[axis], int) and y.shape[axis]] or [None]
+
+
+def _mean(drops: Array, variances: Any) -> Array:
+    drops, weights = np.broadcast_arrays(drops, np.maximum(variances, np.finfo(float).tiny))
+    return np.asarray(np.average(drops, weights=weights, keepdims=True))
 
 
 def _is_continuous(y: Any) -> bool:

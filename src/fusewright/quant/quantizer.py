@@ -13,9 +13,10 @@ from fusewright.ops.fused import PRODUCTS
 from fusewright.passes.standard import CLEAN_UP
 from fusewright.quant.calibration import Encoding, calibrate
 from fusewright.quant.conversion import Quantized, QuantPlan
+from fusewright.quant.fidelity import Comparison, spare_layers
 from fusewright.quant.finetuning import Finetuner, Finetuning
 from fusewright.quant.layers import QUANTIZED, Layer, find_layers, layer_name, obstacle, prepare
-from fusewright.quant.pairs import top_level
+from fusewright.quant.pairs import LEVELS, top_level
 from fusewright.quant.ranges import DEFAULT_METHOD, METHODS
 from fusewright.quant.report import Choice, QuantReport
 from fusewright.quant.samples import Sample, Spool, Tracker, checked, silently
@@ -48,6 +49,9 @@ def quantize(
     `data` is an iterable of input dicts, which is read once. Without it only matrix products are
     quantized, with a step for each row found at run time. `calibration` is "mse", "percentile"
     or "minmax". With fewer `weight_bits`, the weights use only part of int8's range.
+
+    With data, the agreement with float32 is measured. If it is poor, a few layers that cause much
+    of the error stay float, unless `max_drop`, `finetune` or `weight_bits` is given.
 
     With `max_drop`, a quarter of `data` is held out, and layers go back to float until the metric
     falls by no more than that on it. `metric(float_outputs, outputs)` scores one sample, higher
@@ -86,7 +90,7 @@ def quantize_with_report(
     graph = prepare(model, CLEAN_UP)
     samples = Spool(() if data is None else checked(graph, data))
     holds_out = tuning or max_drop is not None
-    calibrating = split(len(samples))[0] if holds_out else range(len(samples))
+    calibrating, judging = split(len(samples)) if holds_out else [range(len(samples))] * 2
     tuner = tuning and Finetuner(graph, samples, tuning, threads, progress)
 
     layers = find_layers(graph)
@@ -116,9 +120,20 @@ def quantize_with_report(
         result, budget, harm = hold_budget(plan, make, samples, max_drop, metric, threads, progress)
         for layer, drop in harm.items():
             reasons[layer.node] = f"returned for the budget; alone it causes a drop of {drop:.2g}"
+    agreement = None
+    if layers and data is not None:
+        comparison = Comparison(graph, samples.pick(judging), threads, progress)
+        if holds_out or top < LEVELS:
+            agreement = comparison.measure(result)
+        else:
+            result, agreement, spared = spare_layers(plan, result, comparison)
+            reasons |= {
+                y.node: "it causes much of the error for little of the work" for y in spared
+            }
     choices = [_choice(n, reasons, encodings) for n in graph.nodes if n.op.name in PRODUCTS]
     calibration, tuned = None if data is None else method, tuner.result if tuner else None
-    return result, QuantReport(choices, calibration, len(calibrating), budget, weight_bits, tuned)
+    count = len(calibrating)
+    return result, QuantReport(choices, calibration, count, budget, weight_bits, tuned, agreement)
 
 
 def _check_options(data: Any, max_drop: Any, metric: Metric | None, method: Any) -> None:

@@ -8,6 +8,11 @@ from dataclasses import dataclass
 
 from fusewright.ir.text import printable
 
+POOR = 0.01
+"""The drop in a whole output past which harmful layers are sought, and the report warns."""
+COLLAPSED = 0.45
+"""The drop in a channel past which the report warns. A constant channel has about 0.5."""
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -26,6 +31,43 @@ class Budget:
     drop_before_search: float
     measure: str
     held_out_samples: int
+
+
+@dataclass(frozen=True)
+class Fidelity:
+    """The agreement with float32, as drops: in the worst output, and in the worst channel."""
+
+    samples: int
+    drop: float
+    output: str
+    channel_drop: float
+    channel: str
+    scores: str | None
+    """The output that may hold class scores."""
+    same_top: float | None
+    """The share of its rows whose largest entry is where float32 has it."""
+
+    @property
+    def warning(self) -> str | None:
+        if self.drop > POOR:
+            return "the agreement is poor"
+        if self.channel_drop > COLLAPSED:
+            return f"{self.channel} is mostly rounding error"
+        return None
+
+    def lines(self) -> Iterator[str]:
+        worst = f", and {1 - self.channel_drop:.4f} in the worst channel"
+        yield (
+            f"Agreement with float32 on {_samples(self.samples)} of the data: {1 - self.drop:.4f} "
+            f"in {self.output}{worst * (self.channel != self.output)}."
+        )
+        if self.same_top is not None:
+            yield f"{self.same_top:.1%} of the rows of {self.scores!r} keep their largest entry."
+        if self.warning:
+            yield (
+                f"Warning: {self.warning}. Check the model on your task, or hold a tighter budget "
+                "with max_drop (--max-drop)."
+            )
 
 
 @dataclass(frozen=True)
@@ -56,6 +98,7 @@ class QuantReport:
     budget: Budget | None
     weight_bits: int = 8
     finetuned: Finetuned | None = None
+    agreement: Fidelity | None = None
 
     def headline(self) -> str:
         source = f"{self.calibration} calibration on {_samples(self.calibration_samples)}"
@@ -84,8 +127,10 @@ class QuantReport:
             if budget.drop_before_search > budget.max_drop:
                 yield f"Before the search it was {budget.drop_before_search:.3g}."
             yield f"Measured by {budget.measure}."
-        elif self._quantized:
-            yield "Accuracy was not measured. Give data and max_drop to hold a budget."
+        if self.agreement:
+            yield from self.agreement.lines()
+        elif self._quantized and not budget:
+            yield "Accuracy was not measured. Give data to compare with float32."
 
     @property
     def _quantized(self) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TypeAlias
 
 from fusewright.engine.api import compile
+from fusewright.engine.engine import Engine
 from fusewright.engine.shapes import guess_sizes
 from fusewright.errors import FusewrightError, InputError
 from fusewright.ir.graph import Graph
@@ -124,7 +125,7 @@ def hold_budget(
     and the drop that each causes alone.
     """
     calibrating, held_out = split(len(samples))
-    known = _evenly(calibrating, PROBES[-1])
+    known = evenly(calibrating, PROBES[-1])
     judge = _DropMeter(plan.graph, samples, [*held_out, *known], metric, threads, progress)
 
     def measured(layers: Collection[Layer]) -> tuple[Graph, float, str]:
@@ -140,18 +141,20 @@ def hold_budget(
     simulated = Simulated(plan)
     engine = compile(simulated.graph, threads=threads)
 
-    def running(feed: Sample) -> Run:
-        return lambda sample: engine.run({**sample, **feed})
-
-    probes, harm = _evenly(known, _probe_count(plan)), {}
+    probes, harm = evenly(known, probe_count(plan)), {}
     for number, layer in enumerate(plan.weights, 1):
         task = f"Ranking layer {number} of {len(plan.weights)}"
-        drop, disagreement, _ = judge.drops(running(simulated.feed({layer}, any)), probes, task)
+        drop, disagreement, _ = judge.drops(
+            running(engine, simulated.feed({layer}, any)), probes, task
+        )
         harm[layer] = max(drop, 0), disagreement
     ranked = sorted(harm, key=harm.__getitem__, reverse=True)
 
     def holds(count: int) -> bool:
-        run, task = running(simulated.feed(set(ranked[count:]))), f"Trying {count} layers in float"
+        run, task = (
+            running(engine, simulated.feed(set(ranked[count:]))),
+            f"Trying {count} layers in float",
+        )
         return judge.drops(run, held_out, task)[0] <= max_drop
 
     drop, last = first_drop, len(ranked) - 1
@@ -172,14 +175,21 @@ def hold_budget(
     )
 
 
-def _probe_count(plan: QuantPlan) -> int:
+def running(engine: Engine, feed: Sample) -> Run:
+    return lambda sample: engine.run({**sample, **feed})
+
+
+def multiplications(plan: QuantPlan) -> dict[Layer, int]:
+    """Those of each layer in a run, at a guess of the dynamic sizes."""
     estimate = Context(guess_sizes(plan.graph)).estimate
-    work = sum(
-        estimate(layer.node.output.size) * layer.filters[0, 0].size for layer in plan.weights
-    )
+    return {y: estimate(y.node.output.size) * y.filters[0, 0].size for y in plan.weights}
+
+
+def probe_count(plan: QuantPlan) -> int:
+    work = sum(multiplications(plan).values())
     return min(max(int(RANKING_WORK / max(work * len(plan.weights), 1)), PROBES[0]), PROBES[-1])
 
 
-def _evenly(items: Sequence[int], count: int) -> list[int]:
+def evenly(items: Sequence[int], count: int) -> list[int]:
     count = min(count, len(items))
     return [items[i * len(items) // count] for i in range(count)]

@@ -69,6 +69,7 @@ def quantize_page(
         figures.append(
             (f"{report.budget.drop:.3g}", f"drop, of {report.budget.max_drop:g} allowed")
         )
+    doubtful = report.agreement and report.agreement.warning
     return Page(
         command="quantize",
         model=model,
@@ -76,7 +77,7 @@ def quantize_page(
             counted(count, "thread"),
             *input_facts({key: array.shape for key, array in samples[0].items()}, made_up),
         ],
-        mood="good" if report.budget else "unsure",
+        mood="good" if report.budget and not doubtful else "unsure",
         verdict=[report.headline(), *report.accuracy()],
         figures=figures,
         sections=[
