@@ -7,6 +7,7 @@ import fusewright as fw
 from fusewright.extend import Builder
 from fusewright.quant import fidelity
 from fusewright.quant.quantizer import quantize_with_report
+from tests.formats.models import parse
 from tests.quant.support import (
     error,
     linear,
@@ -53,6 +54,23 @@ def test_the_report_has_the_agreement_that_the_model_shows(monkeypatch):
 def test_one_row_is_not_held_to_the_variance_of_its_channels():
     report = quantized(mlp(), vectors(1, rows=1))[1]
     assert report.agreement.drop < 0.001 and "Warning" not in str(report)
+
+
+@pytest.mark.parametrize(
+    ("output", "last"),
+    [
+        ("float[m, 16] y", "k = Greater(s, zero) y = Compress<axis=0>(p, k)"),
+        ("seq(float[n, 16]) y", "y = SequenceConstruct(p, p)"),
+        ("int64[n, 1] y", "y = ArgMax<axis=1>(p)"),
+    ],
+)
+def test_outputs_that_are_no_class_scores_are_compared_too(output, last):
+    numbers = ", ".join(map(str, np.random.default_rng(0).normal(size=256).round(3)))
+    model = parse(f"""g (float[n, 16] x) => ({output})
+        <float[16, 16] w = {{{numbers}}}, float zero = {{0}}, int64 first = {{0}}>
+        {{ p = MatMul(x, w) s = Gather<axis=1>(p, first) {last} }}""")
+    report = quantized(model, vectors(8, rows=200))[1]
+    assert report.agreement.same_top is None and "Agreement with float32" in str(report)
 
 
 def test_without_data_nothing_is_measured():

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from fusewright.engine.api import compile
 from fusewright.ir.graph import Graph
+from fusewright.ir.op import Array
 from fusewright.quant.agreement import Agreement
 from fusewright.quant.conversion import Quantized, QuantPlan, Simulated
 from fusewright.quant.layers import Layer
@@ -61,10 +62,8 @@ class Comparison:
         def pairs() -> Iterator[tuple[Sample, Sample]]:
             return zip(self._expected, outputs, strict=True)
 
-        same = None
-        if name := self._scores:
-            rows = [want[name].argmax(1) == got[name].argmax(1) for want, got in pairs()]
-            same = float(np.concatenate(rows).mean()) if any(map(len, rows)) else None
+        name = self._scores
+        same = _same_top((want[name], got[name]) for want, got in pairs()) if name else None
         output, channel = (self._agreement.drop(pairs(), whole) for whole in (True, False))
         return Fidelity(len(outputs), *output, *channel, name, same)
 
@@ -74,6 +73,16 @@ def _class_scores(graph: Graph) -> str | None:
     name, y = next(iter(graph.outputs.items()))
     is_matrix = y.ranked and y.rank == 2 and y.dtype.kind == "f"
     return name if is_matrix and isinstance(y.shape[1], int) and y.shape[1] > 1 else None
+
+
+def _same_top(pairs: Iterable[tuple[Array, Array]]) -> float | None:
+    """None if there are no rows, or their number depends on the data, as a detector's does."""
+    hits = rows = 0
+    for want, got in pairs:
+        if want.shape != got.shape:
+            return None
+        hits, rows = hits + int(np.sum(want.argmax(1) == got.argmax(1))), rows + len(want)
+    return hits / rows if rows else None
 
 
 def spare_layers(
