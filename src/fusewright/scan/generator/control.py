@@ -217,6 +217,9 @@ def sequences(d: Draft) -> None:
             case 0 if count > 1:
                 lines.append(f"{new} = SequenceErase({old}, {place(-count, count - 1)})")
                 count -= 1
+            case 1:
+                lines.append(f"""{new} = SequenceMap<body = each (float[] $a{i}) => (float[] $b{i})
+                    {{ $b{i} = Tanh($a{i}) }}>({old})""")
             case 2:
                 lines.append(f"""{new}, $last{i} = Loop<body = append (int64 $i{i}, bool $on{i},
                     seq(float[]) $a{i}, float[] $h{i}) => (bool $go{i}, seq(float[]) $b{i},
