@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import fusewright as fw
-from fusewright.backends.cpu import control, region
+from fusewright.backends.cpu import control, layout, region
 from fusewright.ops.control import is_control
 from fusewright.scan.program import uniform
 from tests.engine.stored_models import no_new_code
@@ -244,7 +244,7 @@ RISKS = {
         {"n": 3, "m": 0},
     ),
     "a missing element": ("t = Gather(x, third)", {"n": 2, "m": 2}),
-    "more than any memory": (
+    "too many elements": (
         "u = Unsqueeze(x, rest)  v = Mul(u, z)  t = Softmax<axis = 0>(v)",
         {"n": 1 << 21, "m": 1 << 21},
     ),
@@ -270,6 +270,17 @@ def test_what_a_body_needs_matters_only_if_it_is_entered(risk, kind):
     with pytest.raises(fw.FusewrightError):
         engine.run(*feeds(engine, [{**bad, "c": True}]))
     agree(model, good, engine=engine)
+
+
+def test_only_a_branch_that_is_taken_needs_its_memory(monkeypatch):
+    monkeypatch.setattr(layout, "physical_memory", lambda: 1 << 30)
+    nodes = "u = Unsqueeze(x, rest)  v = Mul(u, z)  t = Softmax(v)"
+    model = parse(f"""g (float[n] x, float[m] z, bool c) => (float y) <int64[1] rest = {{-1}}>
+        {{ {GUARDED["branch"] % nodes} }}""")
+    large = {"n": 1 << 18, "m": 1 << 18}
+    engine = agree(model, [{"n": 3, "m": 4, "c": True}, {**large, "c": False}], atol=0.01)
+    with pytest.raises(fw.FusewrightError, match="GiB of memory"):
+        engine.run(*feeds(engine, [{**large, "c": True}]))
 
 
 def test_a_bad_index_in_a_body_names_its_node_and_its_input():

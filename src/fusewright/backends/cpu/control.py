@@ -50,7 +50,7 @@ class _Nested:
         table.depth += 1
         self.blocks[body].emit(table, given)
         table.depth -= 1
-        if guards := (*body.guards, *guards):
+        if (guards := (*body.guards, *guards)) or len(table.slots) > slot:
             if len(table.launches) == launch:
                 table.steer("nothing")
             own = {atom.dim for atom in self.node.defines}

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from fusewright.backends.cpu.calling import THREADS, wrapped
 from fusewright.ir import dims
 from fusewright.ir.dims import Atom, Shape, Size
 from fusewright.ir.evaluation import evaluator
-from fusewright.ir.guards import Guard, GuardSet
+from fusewright.ir.guards import Guard, GuardError, GuardSet
+from fusewright.ir.limits import physical_memory
 from fusewright.ir.op import Array, DType
 from fusewright.runtime.memory import out_of_memory
 
@@ -50,7 +52,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Guarded:
-    """The body of a branch or a loop, whose guards matter only if it is entered."""
+    """The body of a branch or a loop, whose guards and memory matter only if it is entered."""
 
     guards: tuple[Guard, ...]
     launches: tuple[int, int]
@@ -87,8 +89,8 @@ class Plan:
     scratch_bytes: int
     outputs: list[tuple[tuple[int, ...], DType, int]]
     work: int
-    refusals: Mapping[int, tuple[Guard, int, int]]
-    """For each launch that stops the walk: the guard that fails, and its two sides."""
+    refusals: Mapping[int, Callable[[], Exception]]
+    """For each launch that stops the walk: what makes the error to raise."""
 
 
 class Planner:
@@ -136,15 +138,20 @@ class Planner:
     def plan(self, sizes: tuple[int, ...]) -> Plan:
         values = self.evaluate((*sizes, self.threads))
         slots, scratch = ([values[n] for n in part] for part in (self.slots, self.scratch))
-        refusals = {}
+        refusals: dict[int, Callable[[], Exception]] = {}
         for (body, checks, symbols), results in zip(self.guarded, self.results, strict=True):
             if failure := next(checks.failures([values[n] for n in symbols]), None):
                 for (low, high), n in zip(map(dims.bounds, body.results), results, strict=True):
                     if not low <= values[n] <= high:
                         raise failure
-                refusals[body.launches[0]] = failure.guard, failure.left, failure.right
-                for lengths, (first, end) in ((slots, body.slots), (scratch, body.launches)):
-                    lengths[first:end] = [0] * (end - first)
+                sides = failure.left, failure.right
+                refusals[body.launches[0]] = partial(GuardError, failure.guard, *sides)
+            elif (needed := sum(slots[slice(*body.slots)])) > physical_memory():
+                refusals[body.launches[0]] = partial(out_of_memory, needed)
+            else:
+                continue
+            for lengths, (first, end) in ((slots, body.slots), (scratch, body.launches)):
+                lengths[first:end] = [0] * (end - first)
         offsets = [0, *itertools.accumulate(slots)]
         if offsets[-1] >= 2**63:
             raise out_of_memory(offsets[-1])

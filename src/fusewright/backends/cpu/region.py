@@ -17,7 +17,6 @@ from fusewright.backends.cpu.layout import PAGE, Layout, Plan, Planner
 from fusewright.backends.cpu.loader import Code, mapped
 from fusewright.backends.cpu.pool import POOL
 from fusewright.errors import InputError
-from fusewright.ir.guards import GuardError
 from fusewright.ir.limits import LimitError
 from fusewright.ir.op import Array, DType
 from fusewright.runtime.interrupts import call_interruptibly, can_be_interrupted
@@ -129,7 +128,7 @@ class CpuRegion:
             first = self._starts.index((status[_STOPPED_BY] - table) // 8 - LAUNCH_HEADER)
             launch, index, size = self.layout.launches[first], *status[Status.INDEX :][:2]
             if first in plan.refusals:
-                raise GuardError(*plan.refusals[first])
+                raise plan.refusals[first]()
             if launch.function != "round":
                 lookup = launch.first_lookup + status[Status.LOOKUP]
                 raise BadIndexError(launch.step, lookup, index, size)
