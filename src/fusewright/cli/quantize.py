@@ -65,8 +65,17 @@ def quantize(
         ),
     ] = None,
     weight_bits: Annotated[
-        int, Option(metavar="N", help="Round weights to 2 to 8 bits. They are stored as int8.")
+        int,
+        Option(metavar="N", help="Round weights to 2 to 8 bits. Without --block, int8 holds them."),
     ] = 8,
+    block: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            help="Round only the weights of matrix products, to 4 or 8 bits with a scale for each "
+            "N of them, and store them packed. This is for decoders, and takes no data.",
+        ),
+    ] = None,
     finetune: Annotated[
         bool,
         Option(
@@ -102,7 +111,10 @@ def quantize(
       fusewright quantize resnet.onnx -o int8.onnx --data photos --max-drop 0.01 \\
           --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225
       fusewright quantize net.onnx -o int8.onnx --data x.npy --finetune --labels y.npy
+      fusewright quantize decoder/model.onnx -o decoder/q4.onnx --weight-bits 4 --block 32
     """
+    if html and block is not None:
+        raise InputError("--html reports on int8 models. Leave it out, or else --block.")
     if output:
         require_writable(output)
     options.require_page_path(html, model, output, *(data or ()))
@@ -128,6 +140,7 @@ def quantize(
                 threads,
                 counting,
                 weight_bits=weight_bits,
+                block=block,
                 tuning=tuning,
             )
             if output:

@@ -21,6 +21,7 @@ from fusewright.passes.pipeline import Context, Pass, run_passes
 from fusewright.train.weights import Names
 
 QUANTIZED = "it is quantized already"
+DEQUANTIZING = ("DequantizeLinear", "dequantize_blocks")
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +75,7 @@ def obstacle(node: Node) -> str | None:
     x, w = node.inputs[:2]
     if node.op.name == "ConvTranspose":
         return "a transposed convolution has no integer kernel"
-    if (w.node and w.node.op.name == "DequantizeLinear") or w.dtype.kind in "iu":
+    if (w.node and w.node.op.name in DEQUANTIZING) or w.dtype.kind in "iu":
         return QUANTIZED
     if w.data is None or x.data is not None:
         return "its second operand is not constant"

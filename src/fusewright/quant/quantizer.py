@@ -11,6 +11,7 @@ from fusewright.errors import InputError
 from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ops.fused import PRODUCTS
 from fusewright.passes.standard import CLEAN_UP
+from fusewright.quant.blockwise import quantize_blocks
 from fusewright.quant.calibration import Encoding, calibrate
 from fusewright.quant.conversion import Quantized, QuantPlan
 from fusewright.quant.fidelity import Comparison, spare_layers
@@ -38,6 +39,7 @@ def quantize(
     metric: Metric | None = None,
     calibration: str = DEFAULT_METHOD,
     weight_bits: int = 8,
+    block: int | None = None,
     finetune: bool = False,
     labels: Any = None,
     epochs: int | None = None,
@@ -53,6 +55,9 @@ def quantize(
     With data, the agreement with float32 is measured. If it is poor, a few layers that cause much
     of the error stay float, unless `max_drop`, `finetune` or `weight_bits` is given.
 
+    With `block`, only the weights of matrix products are rounded, to 4 or 8 `weight_bits` with a
+    scale for each `block` of them, and they are stored packed. That takes no data.
+
     With `max_drop`, a quarter of `data` is held out, and layers go back to float until the metric
     falls by no more than that on it. `metric(float_outputs, outputs)` scores one sample, higher
     being better; if it has a parameter `index`, that gets the sample's position in `data`. The
@@ -63,7 +68,14 @@ def quantize(
     """
     tuning = Finetuning.of(finetune, labels, epochs, lr)
     graph, report = quantize_with_report(
-        model, data, max_drop, metric, calibration, weight_bits=weight_bits, tuning=tuning
+        model,
+        data,
+        max_drop,
+        metric,
+        calibration,
+        weight_bits=weight_bits,
+        block=block,
+        tuning=tuning,
     )
     if not quiet:
         print(report)
@@ -80,8 +92,16 @@ def quantize_with_report(
     progress: Tracker = silently,
     *,
     weight_bits: int = 8,
+    block: int | None = None,
     tuning: Finetuning | None = None,
 ) -> tuple[Graph, QuantReport]:
+    if block is not None:
+        if any(given is not None for given in (data, max_drop, metric, tuning)):
+            raise InputError(
+                "Weights in blocks are rounded without data, a budget or fine-tuning. "
+                "Leave those out, or else block."
+            )
+        return quantize_blocks(model, weight_bits, block, progress)
     _check_options(data, max_drop, metric, method)
     top = top_level(weight_bits)
     if tuning and data is None:

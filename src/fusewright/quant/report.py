@@ -112,7 +112,7 @@ class QuantReport:
         """A line for each reason, with the layers that it applies to."""
         counts = Counter((choice.precision, choice.reason) for choice in self.layers)
         first = {(c.precision, c.reason): c.name for c in reversed(self.layers)}
-        for key in sorted(counts, key=lambda key: key[0] != "int8"):
+        for key in sorted(counts, key=lambda key: key[0] == "float"):
             others = f" and {counts[key] - 1} more" if counts[key] > 1 else ""
             yield f"  {key[0]:5} {first[key]}{others}: {key[1]}"
 
@@ -134,7 +134,7 @@ class QuantReport:
 
     @property
     def _quantized(self) -> int:
-        return sum(choice.precision == "int8" for choice in self.layers)
+        return sum(choice.precision != "float" for choice in self.layers)
 
     def __str__(self) -> str:
         return "\n".join(map(printable, (self.headline(), *self.reasons(), *self.accuracy())))
