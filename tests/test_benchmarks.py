@@ -8,11 +8,12 @@ import onnx
 import pytest
 from typer.testing import CliRunner
 
-from benchmarks import data, layers, revision, serving, zoo
+from benchmarks import data, decoding, layers, revision, serving, zoo
 from benchmarks.__main__ import MEASUREMENTS, app
 from benchmarks.measurements import spread
 from tests.backends.test_peers import needs
 from tests.formats.models import parse
+from tests.generate.support import write_folder
 
 
 def write(path):
@@ -84,6 +85,19 @@ def test_layers_are_filtered_checked_and_ranked(tmp_path):
 def test_every_swept_layer_is_a_valid_model():
     for layer in layers.LAYERS.values():
         onnx.checker.check_model(layer.model(2), full_check=True)
+
+
+@needs("onnxruntime")
+def test_decoding(tmp_path, monkeypatch):
+    pytest.importorskip("tokenizers")
+    monkeypatch.setattr(decoding, "PROBE_BYTES", 1 << 20)
+    monkeypatch.setattr(decoding, "PAUSE", 0)
+    write_folder(tmp_path / "smollm2")
+    options = [str(tmp_path), "--filter", " 32", "--rounds", "2", "--json", tmp_path / "j"]
+    assert CliRunner().invoke(decoding.app, options, catch_exceptions=False).exit_code == 0
+    (row,) = json.loads((tmp_path / "j").read_text())["A token"]
+    assert row["same answers"] == "2 of 2" and row["share of bandwidth"] > 0
+    assert CliRunner().invoke(decoding.app, [str(tmp_path), "--filter", "absent"]).exit_code == 2
 
 
 def test_a_spread_pairs_the_figures_of_one_round():
