@@ -10,7 +10,7 @@ import pytest
 from tests.docs.examples import ROOT, commands, examples, run_page
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-OPTIONAL = ("onnxruntime", "openvino", "rapidocr_onnxruntime", "torch")
+OPTIONAL = ("onnxruntime", "openvino", "rapidocr_onnxruntime", "tokenizers", "torch")
 
 
 def runnable(page):

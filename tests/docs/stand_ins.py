@@ -8,6 +8,7 @@ from PIL import Image
 import fusewright as fw
 from fusewright.extend import Builder
 from tests.formats.paddle import handmade
+from tests.generate.support import write_folder
 from tests.quant.support import conv, linear, mlp, weights
 
 CLASSES, SIDE, SAMPLES = 10, 16, 16
@@ -26,6 +27,7 @@ def make():
     rng = np.random.default_rng(0)
     for name, graph in {"model": classifier(), "resnet": classifier(), "encoder": mlp()}.items():
         fw.save(graph, f"{name}.onnx")
+    write_folder(Path("decoder"))
     relu = [("relu", {"X": "x"}, {"Out": "y"}, {})]
     for folder in map(Path, (".", "ppocr_v3_det")):
         folder.mkdir(exist_ok=True)
