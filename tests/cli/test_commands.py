@@ -127,7 +127,7 @@ def test_inspect_looks_into_branches_and_gives_reasons():
     slow = [(entry["op"], entry["node"], entry["within"]) for entry in found["not_native"]]
     assert slow == [("If", "choice", ""), ("Det", "det", "If node 'choice'")]
     text = call("inspect", "if.onnx").stdout
-    assert "onnx.reference" in text and "gelu" in text and "also used elsewhere" in text
+    assert "runs in NumPy" in text and "gelu" in text and "also used elsewhere" in text
 
 
 @needs("onnxruntime")
