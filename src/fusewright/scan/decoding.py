@@ -14,9 +14,9 @@ from fusewright.errors import FusewrightError
 from fusewright.generate.decoder import IDS, Decoder, caches_of
 from fusewright.ir.graph import Graph
 from fusewright.scan.blame import Culprit
-from fusewright.scan.compare import compare_all
 from fusewright.scan.program import Config, Feed
 from fusewright.scan.report import Report
+from fusewright.scan.trial import Judge
 
 TOKENS = (9, 1, 1, 3)
 """In each step: a prompt, single tokens, and several on top of a cache."""
@@ -57,14 +57,13 @@ def with_stream_checked(
     stream, caches = engine.stream(carry=carry), {n: steps[0][n] for n in carry.values()}
     for number, step in enumerate(steps):
         fed = {name: array for name, array in step.items() if name not in caches}
-        expected = engine.run(fed | caches)
+        expected = engine.run(feed := fed | caches)
         caches = {name: expected.pop(output) for output, name in carry.items()}
         try:
-            differences = compare_all(stream.run(fed), expected, config.atol, config.rtol)
-            problem = " ".join(str(each) for each in differences if each.problem)
+            verdict, problem = Judge(graph, feed, expected, config)(stream.run(fed))
         except FusewrightError as error:
-            problem = f"{type(error).__name__}: {error}"
-        if problem:
+            verdict, problem = "error", f"{type(error).__name__}: {error}"
+        if verdict not in ("ok", "rounding"):
             culprit = Culprit("stream", f"step {number}", (), problem)
             return replace(report, verdict="fault", culprit=culprit)
     return report
