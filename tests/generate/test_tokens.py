@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 import fusewright as fw
 from fusewright.engine.stream import Stream
@@ -195,6 +195,15 @@ def test_a_repository_on_the_hub(folder, address, monkeypatch):
     assert tokens(generator, PROMPT, 3) == greedy(PROMPT, 3)
     with pytest.raises(fw.FusewrightError, match="context holds 300"):
         generator.tokens([1] * 301)
+
+
+def test_a_hub_that_does_not_answer(monkeypatch):
+    def download(*given, **more):
+        raise LocalEntryNotFoundError("offline")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    with pytest.raises(fw.FusewrightError, match="the hub did not answer"):
+        fw.Generator("hf://owner/repo")
 
 
 def test_the_weights_of_the_file_are_not_kept(folder, monkeypatch):

@@ -10,6 +10,7 @@ from typer import Exit, Option
 
 from fusewright.cli import options, terminal
 from fusewright.cli.inputs import describe_made_up, gather_inputs, read_inputs
+from fusewright.generate.decoder import caches_of
 from fusewright.report.verify import verify_page
 from fusewright.scan.decoding import decoding_steps
 from fusewright.scan.program import Config, Program
@@ -59,8 +60,9 @@ def verify(
     with terminal.progress(f"Loading {model}") as announce:
         program = Program(model, [])
         shapes = options.parse_shapes(program.graph, shape)
-        given = read_inputs(program.graph, input, shapes)
-        steps = [] if then else decoding_steps(program.graph, given, shapes, seed)
+        graph, steps = program.graph, []
+        if caches_of(graph) and not then:
+            steps = decoding_steps(graph, read_inputs(graph, input, shapes), shapes, seed)
         inputs, made_up = ({}, []) if steps else gather_inputs(program.graph, input, shapes, seed)
         later = [gather_inputs(program.graph, [text], shapes, seed)[0] for text in then or ()]
         config = Config(

@@ -27,6 +27,8 @@ class Folder:
                 f"repo, and not a {type(model).__name__}. Save the model beside its tokenizer."
             )
         self.name, self._repo = os.fspath(model), ""
+        self.doubt = ""
+        """What to add on saying that a file is missing."""
         if self.name.startswith(hub.PREFIX):
             self._repo, inside = hub.split(self.name)
             path = Path(inside)
@@ -42,11 +44,13 @@ class Folder:
     def _fetched(self, path: Path) -> Path | None:
         if not self._repo:
             return path if os.path.isfile(path) else None
-        from huggingface_hub.errors import EntryNotFoundError
+        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
         try:
             return hub.fetch(f"{self._repo}/{path.as_posix()}")[0]
         except ModelError as error:
+            if isinstance(error.__cause__, LocalEntryNotFoundError):
+                self.doubt = " in the local cache, and the hub did not answer"
             if isinstance(error.__cause__, EntryNotFoundError):
                 return None
             raise
@@ -112,7 +116,7 @@ class Folder:
         found = [] if self._repo else files_in(self._home, ".onnx")
         if len(found) != 1:
             held = ", ".join(repr(file.name) for file in found)
-            problem = f"holds {held}" if held else "has no model.onnx that can be reached"
+            problem = f"holds {held}" if held else f"has no model.onnx{self.doubt}"
             raise ModelError(f"{self.name!r} {problem}. Name the decoder's .onnx file.")
         return found[0]
 

@@ -12,6 +12,7 @@ from typing import Any, NoReturn, TypeAlias
 
 from fusewright.errors import InputError, ModelError, UnsupportedError
 from fusewright.generate.folder import Folder
+from fusewright.runtime.memory import give_back
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
 
@@ -33,16 +34,18 @@ class Tokenizer:
         self._folder = folder
         if (definition := folder.text("tokenizer.json")) is None:
             raise ModelError(
-                f"{folder.name!r} has no tokenizer.json. Copy it there from the original model, or "
-                "give token ids to Generator.tokens."
+                f"{folder.name!r} has no tokenizer.json{folder.doubt}. Copy it there from the "
+                "original model, or give token ids to Generator.tokens."
             )
         library = _extra("tokenizers")
         try:
-            whole = json.loads(definition) | {"truncation": None, "padding": None}
-            codec = library.Tokenizer.from_str(json.dumps(whole))
+            definition = json.dumps(json.loads(definition) | {"truncation": None, "padding": None})
+            codec = library.Tokenizer.from_str(definition)
             self._codec = codec.compile() if hasattr(codec, "compile") else codec  # From 1.0 on.
         except Exception as error:  # The library raises nothing narrower.
             raise folder.damaged("tokenizer.json", error) from None
+        del definition, codec
+        give_back()  # Parsing takes more memory than the tokenizer keeps.
         self._config = folder.settings("special_tokens_map.json")
         self._config |= folder.settings("tokenizer_config.json")
 
