@@ -9,8 +9,9 @@ would rule those methods out for all its layers.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -54,9 +55,29 @@ def casts_to_integers(node: Node) -> bool:
     return node.op.name == "Cast" and not is_float(node.output.dtype)
 
 
-def fragile_values(graph: Graph) -> dict[Value, Node]:
-    """The values of `graph` that bear no noise, each with a node that would magnify it."""
-    return _trace(graph, {}, _Ranges(graph))
+def fragile_values(graph: Graph, *, keeps_zeros: bool = False) -> dict[Value, Node]:
+    """The values of `graph` that bear no noise, each with a node that would magnify it.
+
+    A norm magnifies noise only in a row of zeros, which a method that `keeps_zeros` leaves alone.
+    """
+    return _trace(graph, {}, _Ranges(graph, keeps_zeros=keeps_zeros))
+
+
+def magnifiers(graph: Graph, *, keeps_zeros: bool = False) -> Callable[[Node], Node | None]:
+    """For a layer that a rule has matched in `graph`: a node that cannot bear its noise, if any.
+
+    The matcher copies nodes as it goes, so a layer is known by its constants and its names.
+    """
+
+    def key(layer: Node) -> Hashable:
+        return layer.op, layer.names, *(x for x in layer.inputs if x.data is not None)
+
+    @functools.cache
+    def by_layer() -> dict[Hashable, Node]:
+        found = fragile_values(graph, keeps_zeros=keeps_zeros).items()
+        return {key(value.node): reader for value, reader in found if value.node}
+
+    return lambda layer: by_layer().get(key(layer))
 
 
 def _trace(graph: Graph, found: dict[Value, Node], ranges: _Ranges) -> dict[Value, Node]:
@@ -81,7 +102,8 @@ def _through_bodies(node: Node, later: Node | None, outer: _Ranges) -> Iterator[
         # The last inputs of a body stand for the last of the node's: an If keeps its condition.
         pairs = list(zip(reversed(body.inputs), reversed(node.inputs), strict=False))
         repeats = node.op.name in ("Loop", "Scan")
-        ranges = _Ranges(body, [] if repeats else [(own, outer.known(x)) for own, x in pairs])
+        given = [] if repeats else [(own, outer.known(x)) for own, x in pairs]
+        ranges = _Ranges(body, given, keeps_zeros=outer.keeps_zeros)
         found = _trace(body, dict.fromkeys(body.outputs.values(), later) if later else {}, ranges)
         if repeats and found and not later:  # One round's results are the next one's inputs.
             found = _trace(body, dict.fromkeys(body.outputs.values(), node), ranges)
@@ -106,7 +128,7 @@ def _magnifies(node: Node, ranges: _Ranges) -> bool:
         case "Log1p", (x,):
             return ranges[x][0] + 1 < GUARD
         case "LayerNormalization" | "RMSNormalization", _:
-            return bool(node.attrs["epsilon"] < GUARD**2)
+            return bool(node.attrs["epsilon"] < GUARD**2) and not ranges.keeps_zeros
     return False
 
 
@@ -124,7 +146,14 @@ def _divides_freely(node: Node, ranges: _Ranges) -> bool:
 class _Ranges:
     """The least and the most that each value of a graph can hold, as far as that is plain."""
 
-    def __init__(self, graph: Graph, given: Iterable[tuple[Value, Value | Range]] = ()) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        given: Iterable[tuple[Value, Value | Range]] = (),
+        *,
+        keeps_zeros: bool = False,
+    ) -> None:
+        self.keeps_zeros = keeps_zeros
         self._found: dict[Value, Value | Range] = dict(given)
         self.quotients: set[Value] = set()
         """The results of unguarded divisions. To multiply by one is to divide as well."""

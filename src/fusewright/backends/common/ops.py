@@ -39,7 +39,9 @@ CHANNELS_LAST_FORMS = {
 
 
 def summed(b: Builder, x: Value) -> Value:
-    """`x` in the dtype that its products are summed in: int32 for narrow integers."""
+    """`x` in the dtype that its products are summed in: 32 bits for bytes, int16 and bfloat16."""
+    if x.dtype.name == "bfloat16":
+        return b.Cast(x, to=np.dtype(np.float32))
     narrow = x.dtype.kind in "iu" and x.dtype.itemsize < 4
     return b.Cast(x, to=np.dtype(np.int32)) if narrow else x
 

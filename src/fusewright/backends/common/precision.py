@@ -23,6 +23,7 @@ SMALL_WEIGHTS = 4096
 SHALLOW_PRODUCT = 4
 """A product of up to this many terms makes angles of positions and frequencies, and is no layer
 whose operands are worth narrowing."""
+_PIECE = 1 << 16
 _PERIODIC = ("Sin", "Cos", "Tan")
 _STEEP_AT_ZERO = {"Log": 0, "Sqrt": 0, "Reciprocal": 0, "Div": 1}
 """Each with the operand that is meant."""
@@ -36,6 +37,14 @@ HALF_FORMATS: dict[str, DType] = {
 def fits(data: Array, dtype: DType) -> bool:
     with np.errstate(over="ignore"):
         return bool(np.isfinite(np.array(abs(data).max(initial=0)).astype(dtype)))
+
+
+def is_exact_in(data: Array, dtype: DType) -> bool:
+    """Whether `dtype` holds all of `data`, which is float32. Most fail in their first numbers."""
+    flat = data.reshape(-1)
+    with np.errstate(all="ignore"):
+        pieces = (flat[start:][:_PIECE] for start in range(0, flat.size, _PIECE))
+        return all((piece.astype(dtype).astype(data.dtype) == piece).all() for piece in pieces)
 
 
 def _trace_exact(nodes: Sequence[Node], exact: set[Value], root: Callable[[Value], Value]) -> None:

@@ -21,7 +21,7 @@ from fusewright.runtime.schedule import Region
 
 class CpuBackend(NativeBackend):
     name = "cpu"
-    precisions = ("fp32", "fp16")
+    precisions = ("fp32", "fp16", "bf16")
     code_classes = (*NativeBackend.code_classes, RegionCode, Code, Layout, Launch, Place, Guarded)
     jumps = True
 
@@ -65,10 +65,9 @@ class CpuBackend(NativeBackend):
         return support.is_native(node)
 
     def narrow_weights(self, stretch: Stretch, context: Context) -> Mapping[Value, DType]:
-        from fusewright.backends.common.precision import half_weights
-        from fusewright.backends.cpu.kernels import KERNELS
+        from fusewright.backends.cpu.precision import narrow_weights
 
-        return half_weights(stretch, KERNELS, context.precision)
+        return narrow_weights(stretch, self.target, context.precision)
 
     def compile_regions(
         self, stretches: Sequence[Stretch], weights: Array, context: Context

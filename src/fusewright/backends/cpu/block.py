@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from fusewright.backends.common.precision import HALF_FORMATS, half_precision
+from fusewright.backends.common.precision import half_precision
 from fusewright.backends.common.storage import Storage
 from fusewright.backends.cpu.calling import Base
 from fusewright.backends.cpu.codegen.vector import F16
@@ -87,7 +87,7 @@ class Block:
         self.made = {value for node in self.nodes for value in node.outputs}
         self.storage = Storage(self.nodes, whole)
         self.half = half_precision(
-            self.storage, whole, KERNELS, HALF_FORMATS.get(context.precision)
+            self.storage, whole, KERNELS, F16 if context.precision == "fp16" else None
         )
         self.steps: list[Written | Control] = [
             control(node, lambda inner: Block(inner, writer, context, control))

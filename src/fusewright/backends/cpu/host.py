@@ -17,7 +17,7 @@ _CPUID = bytes.fromhex(
 )
 _XGETBV = bytes.fromhex("31c9 0f01d0 c3")  # xor ecx, ecx; xgetbv; ret
 
-_YMM, _ZMM = 0x06, 0xE6
+_YMM, _ZMM, _TMM = 0x06, 0xE6, 0x60000
 _FEATURES = {
     "sse4.1": (1, 0, 2, 19, 0),
     "sse4.2": (1, 0, 2, 20, 0),
@@ -31,6 +31,10 @@ _FEATURES = {
     "avx512bw": (7, 0, 1, 30, _ZMM),
     "avx512vl": (7, 0, 1, 31, _ZMM),
     "avx512vnni": (7, 0, 2, 11, _ZMM),
+    "avx512bf16": (7, 1, 0, 5, _ZMM),
+    "amx-bf16": (7, 0, 3, 22, _TMM),
+    "amx-tile": (7, 0, 3, 24, _TMM),
+    "amx-int8": (7, 0, 3, 25, _TMM),
 }
 """CPUID's leaf, subleaf, register and bit, and the registers that the system must preserve."""
 _HAS_XGETBV = 27
@@ -68,6 +72,14 @@ def _x86_features() -> frozenset[str]:
         if (leaf, subleaf) in answers and answers[leaf, subleaf][register] >> bit & 1
         if preserved & needed == needed
     )
+
+
+@cache
+def may_use_tiles() -> bool:
+    """Ask Linux to preserve this process's tile registers. A small signal stack forbids it."""
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    linux = sys.platform == "linux"
+    return linux and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
 
 
 def features_by_llvm() -> frozenset[str]:

@@ -26,6 +26,9 @@ class Target:
     micro_kernels: tuple[str, ...]
     """The records of `kernels.micro` that it has the instructions for."""
 
+    tiles: bool = False
+    """Whether large products go to a matrix unit."""
+
     @property
     def masked_stores(self) -> bool:
         """Whether storing part of a vector is as cheap as storing all of it."""
@@ -33,7 +36,8 @@ class Target:
 
     def runs_here(self) -> bool:
         arch, features = host.architecture(), host.features()
-        return self.arch == arch and features.issuperset(self.features)
+        has = self.arch == arch and features.issuperset(self.features)
+        return has and ("amx-tile" not in self.features or host.may_use_tiles())
 
     def on_this_machine(self) -> Target:
         """Itself, or else its tiling in this machine's instructions: LLVM splits wide vectors."""
@@ -46,15 +50,18 @@ class Target:
 _SSE4 = ("sse4.1", "sse4.2")
 _AVX2 = (*_SSE4, "avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_BF16, _AMX = (*_AVX512, "avx512vnni", "avx512bf16"), ("amx-tile", "amx-bf16", "amx-int8")
 _WIDE = 16, 32, (10, 10, 8, 6), 1, 1 << 20
 _MEDIUM = 8, 16, (10, 6), 2, 1 << 19
 _ARM = 4, 32, (12, 10, 7, 5), 2, 1 << 19
-_PLAIN = ("float32", "float16", "float64", "int32", "int64", "int16")
+_PLAIN = ("float32", "float16", "stored_bfloat16", "float64", "int32", "int64", "int16")
 _VNNI, _PAIRED = (*_PLAIN, "unsigned_bytes"), (*_PLAIN, "paired_bytes")
 
 TARGETS = {
     target.name: target
     for target in (
+        Target("amx", "x86_64", (*_BF16, *_AMX), *_WIDE, (*_VNNI, "bfloat16"), tiles=True),
+        Target("avx512bf16", "x86_64", _BF16, *_WIDE, (*_VNNI, "bfloat16")),
         Target("avx512vnni", "x86_64", (*_AVX512, "avx512vnni"), *_WIDE, _VNNI),
         Target("avx512", "x86_64", _AVX512, *_WIDE, _PAIRED),
         Target("avxvnni", "x86_64", (*_AVX2, "avxvnni"), *_MEDIUM, _VNNI),
@@ -68,8 +75,9 @@ TARGETS = {
 
 
 def best_target() -> Target:
+    """A matrix unit must be asked for, as that code has never run on one."""
     for target in TARGETS.values():
-        if target.runs_here():
+        if not target.tiles and target.runs_here():
             return target
     raise UnsupportedError(
         'The cpu back end needs x86-64 with SSE4.2, or 64-bit Arm. Use backend="reference" here.'
@@ -83,4 +91,6 @@ def current_target() -> Target:
         return best_target()
     if name not in TARGETS:
         raise InputError(f"FUSEWRIGHT_TARGET is {name!r}. Set it to one of: {', '.join(TARGETS)}.")
-    return TARGETS[name].on_this_machine()
+    target = TARGETS[name]
+    refused = host.features().issuperset(target.features) and not target.runs_here()
+    return best_target() if refused else target.on_this_machine()

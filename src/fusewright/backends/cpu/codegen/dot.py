@@ -1,10 +1,10 @@
-"""Integer multiply-and-add, with several narrow numbers packed into each 32-bit lane."""
+"""Multiply-and-add, with several narrow numbers packed into each 32-bit lane."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from fusewright.backends.cpu.codegen.vector import I32, U8, Vec, type_name
+from fusewright.backends.cpu.codegen.vector import F32, I32, U8, Vec, fma, type_name
 from fusewright.ir.op import DType
 
 I8, I16 = np.dtype(np.int8), np.dtype(np.int16)
@@ -72,3 +72,19 @@ def dot_saturating(total: Vec, a: Vec, b: Vec) -> Vec:
         whole = f.emit(f"bitcast {pairs} to {total.type}", I32, total.lanes)
         return dot_pairs(total, whole, f.constant(0x10001, I32, total.lanes))
     return _portable(total, a, b)
+
+
+def bfloat_pair(cell: Vec) -> tuple[Vec, Vec]:
+    """The first and the second number of each lane."""
+    bits = cell.bits_as(I32)
+    return (bits << 16).bits_as(F32), (bits & -0x10000).bits_as(F32)
+
+
+def dot_bfloats(total: Vec, a: Vec, b: Vec) -> Vec:
+    """Two products of bfloat16 for each lane, added one after the other in float32."""
+    f = total.f
+    if "avx512bf16" in f.target.features and total.lanes == 16:
+        pairs = (f"<32 x bfloat> {f.assign(f'bitcast {x} to <32 x bfloat>')}" for x in (a, b))
+        return f.intrinsic("x86.avx512bf16.dpbf16ps.512", F32, 16, total, *pairs)
+    (a0, a1), (b0, b1) = bfloat_pair(a), bfloat_pair(b)
+    return fma(a0, b0, fma(a1, b1, total))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fusewright.backends.cpu.codegen import half
 from fusewright.backends.cpu.codegen.vector import (
     BOOL,
-    F16,
+    HALVES,
     I32,
     I64,
     U8,
@@ -24,7 +24,7 @@ CACHE_LINE = 64
 
 @dataclass(frozen=True)
 class Pointer:
-    """An address. `pointer + n` moves by n elements. A bool is a byte; float16 is widened."""
+    """An address. `pointer + n` moves by n elements. A bool is a byte; a half is widened."""
 
     f: Emitter
     text: str
@@ -36,10 +36,10 @@ class Pointer:
 
     @property
     def _stored(self) -> DType:
-        return {BOOL: U8, F16: half.BITS}.get(self.dtype, self.dtype)
+        return half.BITS if self.dtype in HALVES else U8 if self.dtype == BOOL else self.dtype
 
     def _loaded(self, stored: Vec) -> Vec:
-        return half.from_half(stored) if self.dtype == F16 else stored.to(self.dtype)
+        return half.widened(stored, self.dtype) if self.dtype in HALVES else stored.to(self.dtype)
 
     def of(self, dtype: DType) -> Pointer:
         return Pointer(self.f, self.text, dtype)
@@ -77,7 +77,7 @@ class Pointer:
 
     def store(self, value: Vec | Size, mask: Vec | None = None) -> None:
         value = value if isinstance(value, Vec) else self.f.index(value)
-        value = half.to_half(value) if self.dtype == F16 else value.to(self._stored)
+        value = half.narrowed(value, self.dtype) if self.dtype in HALVES else value.to(self._stored)
         if mask is None:
             self.f.do(f"store {value}, {self}, align {value.dtype.itemsize}")
         else:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
+import ml_dtypes
 import numpy as np
 
 from fusewright.backends.common.records import NoKernelFormError
@@ -18,17 +19,19 @@ from fusewright.ir.op import DType
 
 BOOL, U8, U32, I32, I64 = map(np.dtype, (bool, np.uint8, np.uint32, np.int32, np.int64))
 F16, F32, F64 = map(np.dtype, (np.float16, np.float32, np.float64))
+BF16: DType = np.dtype(ml_dtypes.bfloat16)
+HALVES = F16, BF16
 
 Operand: TypeAlias = "Vec | float"
 
 
 def has_registers_for(dtype: DType) -> bool:
-    return dtype.kind in "biu" or dtype in (F16, F32, F64)
+    return dtype.kind in "biu" or dtype in (*HALVES, F32, F64)
 
 
 def computed(dtype: DType) -> DType:
     """What a register holds for a tensor of `dtype`."""
-    return F32 if dtype == F16 else dtype
+    return F32 if dtype in HALVES else dtype
 
 
 @cache
@@ -90,17 +93,17 @@ class Emitter(ABC):
 
     def intrinsic(self, name: str, dtype: DType, lanes: int, *operands: object) -> Vec:
         return self.emit(
-            self._call(type_name(dtype, lanes), f"llvm.{name}", operands), dtype, lanes
+            self.call_text(type_name(dtype, lanes), f"llvm.{name}", operands), dtype, lanes
         )
 
     def call(self, name: str, *operands: object) -> None:
         """Call a function that returns nothing."""
-        self.do(self._call("void", name, self._values(operands)))
+        self.do(self.call_text("void", name, self._values(operands)))
 
     def _values(self, operands: Sequence[object]) -> list[object]:
         return [self.index(x) if isinstance(x, int | Dim) else x for x in operands]
 
-    def _call(self, result: str, name: str, operands: Sequence[object]) -> str:
+    def call_text(self, result: str, name: str, operands: Sequence[object]) -> str:
         types = ", ".join(getattr(x, "type", None) or str(x).split(" %")[0] for x in operands)
         self.declarations[f"declare {result} @{name}({types})"] = None
         return f"call {result} @{name}({', '.join(map(str, operands))})"
@@ -110,6 +113,8 @@ class Vec:
     """A scalar (one lane) or a vector. A scalar beside a vector is broadcast."""
 
     __array_ufunc__ = None
+    widened_from: tuple[DType, Vec] | None = None
+    """The 16-bit format and the bits that it was made of, which need no rounding to be stored."""
 
     def __init__(
         self, f: Emitter, text: str, dtype: DType, lanes: int, literal: Any = None

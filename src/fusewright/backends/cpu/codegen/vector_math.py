@@ -16,9 +16,9 @@ import numpy as np
 from fusewright.backends.common.records import NoKernelFormError
 from fusewright.backends.cpu.codegen import half
 from fusewright.backends.cpu.codegen.vector import (
-    F16,
     F32,
     F64,
+    HALVES,
     I32,
     I64,
     Operand,
@@ -118,8 +118,8 @@ def sqrt(x: Vec) -> Vec:
 
 def cast(x: Vec, dtype: DType) -> Vec:
     """Floats are truncated towards zero and saturate at 64 bits; NaN becomes 0."""
-    if dtype == F16:
-        return half.from_half(half.to_half(x))
+    if dtype in HALVES:
+        return half.rounded(x, dtype)
     if x.dtype.kind != "f" or dtype.kind not in "iu":
         return x.to(dtype)
     wide: DType = np.dtype(np.uint64) if dtype == np.uint64 else I64

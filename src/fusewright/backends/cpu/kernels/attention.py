@@ -74,7 +74,9 @@ def _pack_values(k: Kernel, values: Value, head: Index, panels: Pointer, tile: T
             (panels + (panel * length + key * tile.width + span.start - panel)).store(row)
 
 
-class _Attention:
+class Attention:
+    block_rows = BLOCK_ROWS
+
     def __init__(self, k: Kernel) -> None:
         self.k, self.attrs = k, k.anchor.attrs
         self.q, self.keys, self.values = k.anchor.inputs[:3]
@@ -88,7 +90,7 @@ class _Attention:
         # Each task packs its head's keys anew, so split a head only as far as the threads need.
         wanted = dims.ceildiv(4 * THREADS - 3, dims.maximum(batches, 1))
         wanted = dims.maximum(wanted, dims.ceildiv(self.queries, TASK_ROWS))
-        self.parts = dims.minimum(wanted, dims.ceildiv(self.queries, BLOCK_ROWS))
+        self.parts = dims.minimum(wanted, dims.ceildiv(self.queries, self.block_rows))
         self.batch, self.part = k.task(batches, self.parts)
 
         self.deep = dims.round_up(self.depth, self.lanes)
@@ -97,11 +99,11 @@ class _Attention:
         self.pitch = dims.round_up(self.length, 2 * self.lanes) + self.lanes
         self.key_panels = k.scratch(F32, self.deep * self.pitch)
         self.value_panels = k.scratch(F32, self.length * self.value_width)
-        self.staged = k.scratch(F32, BLOCK_ROWS * self.deep)
-        self.scores = k.scratch(F32, BLOCK_ROWS * self.pitch)
+        self.staged = k.scratch(F32, self.block_rows * self.deep)
+        self.scores = k.scratch(F32, self.block_rows * self.pitch)
         self.sums = k.scratch(F32, self.mix_tile.rows * self.mix_tile.width)
-        self.totals = k.scratch(F32, BLOCK_ROWS)
-        self.query_rows, self.score_rows = k.scratch(I64, BLOCK_ROWS), k.scratch(I64, BLOCK_ROWS)
+        self.totals = k.scratch(F32, self.block_rows)
+        self.query_rows, self.score_rows = (k.scratch(I64, self.block_rows) for _ in "qs")
 
     def head(self, operand: Value, of: Value) -> Index:
         """This task's batch index into `operand`, whose batch axes broadcast to those of `of`."""
@@ -116,24 +118,30 @@ class _Attention:
         k, keys, values, tile = self.k, self.keys, self.values, self.mix_tile
         _pack_keys(k, keys, self.head(keys, self.product), self.key_panels, self.score_tiles[-1])
         _pack_values(k, values, self.head(values, self.logits), self.value_panels, tile)
-        with k.loop(BLOCK_ROWS) as r:
+        with k.loop(self.block_rows) as r:
             (self.query_rows + r).store_pointer(self.staged + r * self.deep)
             (self.score_rows + r).store_pointer(self.scores + r * self.pitch)
+        self.prepare()
         start, count = k.share(self.queries, self.parts, self.part)
-        for offset, rows in self.runs(count, BLOCK_ROWS):
+        for offset, rows in self.runs(count, self.block_rows):
             first_row = self.batch * self.queries + start + offset
-            self.score(start + offset, rows)
+            self.stage_queries(start + offset, rows)
+            self.score(rows)
             self.weigh(first_row, rows)
-            with k.loop(self.value_width // tile.width, step=tile.width) as panel:
-                for top, height in self.runs(rows, tile.rows):
-                    self.mix(first_row, top, height, panel)
+            self.mix_all(first_row, rows)
 
-    def score(self, first_query: Size, rows: Size) -> None:
-        k, wide = self.k, self.score_tiles[-1]
+    def prepare(self) -> None:
+        """Any further work on a head's keys and values, once they are packed."""
+
+    def stage_queries(self, first_query: Size, rows: Size) -> None:
+        k = self.k
         with k.loop(rows) as r:
             for span in k.spans(self.depth, lanes=self.lanes):
                 at = (*self.head(self.q, self.product), first_query + r, span.position)
                 (self.staged + (r * self.deep + span.start)).store(element(k, self.q, at, span))
+
+    def score(self, rows: Size) -> None:
+        k, wide = self.k, self.score_tiles[-1]
         whole = self.length // wide.width
         with k.loop(whole, step=wide.width) as first_key:
             self.score_panel(wide, first_key, rows)
@@ -151,7 +159,7 @@ class _Attention:
             )
 
     def weigh(self, first_row: Size, rows: Size) -> None:
-        """Turn scores into softmax weights, and keep each row's sum for `mix` to divide by.
+        """Turn scores into softmax weights, and keep each row's sum for `finish` to divide by.
 
         Maxima and exponentials have a loop each, so that the processor can overlap successive rows.
         """
@@ -181,12 +189,20 @@ class _Attention:
                     for span in k.spans(self.length, lanes=lanes):
                         (row + span.start).store(k.constant(0, F32, lanes))
 
-    def mix(self, first_row: Size, top: Size, height: Size, panel: Size) -> None:
-        k, tile, count = self.k, self.mix_tile, self.columns
-        values = self.value_panels + panel * self.length
-        tile.multiply(k, self.sums, self.score_rows + top, values, rows=height, depth=self.length)
-        if self.value_width != tile.width:
-            count = dims.minimum(tile.width, count - panel)
+    def mix_all(self, first_row: Size, rows: Size) -> None:
+        k, tile = self.k, self.mix_tile
+        with k.loop(self.value_width // tile.width, step=tile.width) as panel:
+            values = self.value_panels + panel * self.length
+            for top, height in self.runs(rows, tile.rows):
+                table = self.score_rows + top
+                tile.multiply(k, self.sums, table, values, rows=height, depth=self.length)
+                self.finish(first_row, top, height, panel, tile.width)
+
+    def finish(self, first_row: Size, top: Size, height: Size, panel: Size, width: int) -> None:
+        """Divide and store some rows of `sums`, which are `width` wide."""
+        k, count = self.k, self.columns
+        if not dims.proves_at_most(count, width):
+            count = dims.minimum(width, count - panel)
         with k.loop(height) as r:
             total = (self.totals + (top + r)).load()
             factor = where(k.less(0, self.length), 1 / total, 0)
@@ -195,18 +211,16 @@ class _Attention:
                 [at[axis] for axis in self.attrs["perm"][:-1]], k.anchor.output.shape[:-1]
             )
             for span in k.spans(count, panel, self.lanes):
-                mixed = (self.sums + (r * tile.width + span.start - panel)).load(
-                    self.lanes
-                ) * factor
-                finish(k, row, span, mixed)
+                mixed = self.sums + (r * width + span.start - panel)
+                finish(k, row, span, mixed.load(self.lanes) * factor)
 
 
-def _flops(node: Node) -> Size:
+def flops(node: Node) -> Size:
     q, _, values = node.inputs[:3]
     product: Value = node.attrs["scores"].inputs[0]
     return 2 * product.size * (q.shape[-1] + values.shape[-1])
 
 
-@kernel("attention", dtypes=("float32",), flops=_flops, half_operands="as_made")
+@kernel("attention", dtypes=("float32",), flops=flops, half_operands="as_made")
 def attention(k: Kernel) -> None:
-    _Attention(k).run()
+    Attention(k).run()

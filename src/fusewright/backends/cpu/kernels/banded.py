@@ -34,7 +34,9 @@ class _Convolution:
         self.k, self.node, self.band, self.measured = k, node, band, measured
         self.weights, self.result = node.inputs[1], k.results[0]
         self.panels, _, width = dims.static(self.weights.shape[1:])
-        self.tile = Tile.of_panels(k.target, k.buffer(self.weights).dtype, width)
+        self.tile = Tile.of_panels(
+            k.target, self.weights.dtype, width, k.buffer(self.weights).dtype
+        )
         self.table = k.scratch(I64, len(band.taps) * self.tile.rows)
         self.sums = k.scratch(self.tile.dtype, (band.most_pixels + k.target.registers) * width)
 

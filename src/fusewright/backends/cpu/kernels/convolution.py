@@ -12,13 +12,8 @@ from fusewright.backends.cpu.kernels.band import LONG_TAP
 from fusewright.backends.cpu.kernels.banded import banded
 from fusewright.backends.cpu.kernels.elements import element
 from fusewright.backends.cpu.kernels.kernel import Kernel
-from fusewright.backends.cpu.kernels.product import (
-    PRODUCT_DTYPES,
-    Product,
-    matmul,
-    multiply,
-    tile_of,
-)
+from fusewright.backends.cpu.kernels.matmul import PRODUCT_DTYPES, matmul, multiply
+from fusewright.backends.cpu.kernels.product import Product, tile_of
 from fusewright.backends.cpu.kernels.record import kernel
 from fusewright.backends.cpu.ops.packed import is_pointwise_conv, optional_inputs
 from fusewright.ir import dims
@@ -64,7 +59,7 @@ def _is_narrow(k: Kernel) -> bool:
     With many input channels, copying the band costs as much as sliding saves.
     """
     x, attrs = k.anchor.inputs[0], k.anchor.attrs
-    if x.rank != 4 or x.dtype.kind != "f" or x.shape[-1] not in range(LONG_TAP):
+    if "parts" in attrs or x.rank != 4 or x.dtype.kind != "f" or x.shape[-1] not in range(LONG_TAP):
         return False
     across = window_axes(x.shape[1:-1], attrs["filters"][2:], **attrs)[1]
     return sliding.slides(across, attrs["group"], tile_of(k))

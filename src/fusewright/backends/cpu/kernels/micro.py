@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from fusewright.backends.cpu.codegen import dot
 from fusewright.backends.cpu.codegen.dot import I8, I16
-from fusewright.backends.cpu.codegen.vector import F16, F32, F64, I32, I64, U8, Vec, fma
+from fusewright.backends.cpu.codegen.vector import BF16, F16, F32, F64, I32, I64, U8, Vec, fma
 from fusewright.backends.cpu.ops.packed import cell_length
 from fusewright.backends.cpu.targets import Target
 from fusewright.ir.op import DType
@@ -18,6 +18,7 @@ class MicroKernel:
     name: str
     activations: DType
     weights: DType
+    """As they lie in memory."""
     sums: DType
     add_products: Callable[[Vec, Vec, Vec], Vec]
     """(sums, activations, weights) to the new sums. Every lane has the same cell of activations,
@@ -30,7 +31,7 @@ class MicroKernel:
     @property
     def cell(self) -> int:
         """How many neighbours along the summed axis are packed into one lane."""
-        return cell_length(self.weights)
+        return cell_length(self.activations)
 
     def lanes(self, target: Target) -> int:
         return target.lanes * 4 // self.sums.itemsize
@@ -50,6 +51,8 @@ MICRO_KERNELS = {
     for micro in (
         MicroKernel("float32", F32, F32, F32, _multiply_add),
         MicroKernel("float16", F32, F16, F32, _multiply_add),
+        MicroKernel("stored_bfloat16", F32, BF16, F32, _multiply_add),
+        MicroKernel("bfloat16", BF16, BF16, F32, dot.dot_bfloats),
         MicroKernel("float64", F64, F64, F64, _multiply_add),
         MicroKernel("int32", I32, I32, I32, _multiply_add, instructions=2),
         MicroKernel("int64", I64, I64, I64, _multiply_add, instructions=2),
@@ -63,7 +66,8 @@ MICRO_KERNELS = {
 }
 
 
-def micro_kernel(target: Target, weights: DType) -> MicroKernel | None:
-    """The target's micro-kernel for weights of this dtype, if it has one."""
+def micro_kernel(target: Target, weights: DType, stored: DType | None = None) -> MicroKernel | None:
+    """The target's micro-kernel for weights of this dtype, or that are `stored` in a narrower."""
+    wanted = cell_length(weights), weights if stored is None else stored
     listed = (MICRO_KERNELS[name] for name in target.micro_kernels)
-    return next((micro for micro in listed if micro.weights == weights), None)
+    return next((micro for micro in listed if (micro.cell, micro.weights) == wanted), None)

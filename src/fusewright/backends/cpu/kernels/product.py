@@ -1,25 +1,23 @@
-"""Matrix products: rows of the left operand times panels of the right."""
+"""Products on vectors: rows of the left operand times panels of the right."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from fusewright.backends.cpu.calling import THREADS
 from fusewright.backends.cpu.codegen.memory import CACHE_LINE, Pointer
 from fusewright.backends.cpu.codegen.vector import F16, F32, I32, I64, U8
-from fusewright.backends.cpu.kernels.elements import element, finish, linear, prefetch_row, trace
+from fusewright.backends.cpu.kernels.elements import finish, prefetch_row
 from fusewright.backends.cpu.kernels.kernel import Kernel, Span
-from fusewright.backends.cpu.kernels.record import kernel
 from fusewright.backends.cpu.kernels.tile import Tile
 from fusewright.backends.cpu.ops.packed import optional_inputs
 from fusewright.ir import dims
 from fusewright.ir.dims import Size
-from fusewright.ir.expr import Index, Read, broadcast_index, flatten, unflatten
-from fusewright.passes.fusion import loads_left_rows
+from fusewright.ir.expr import unflatten
 
-PRODUCT_DTYPES = ("float", "int32", "int64")
 TASK_FLOPS = 1 << 18
 """Below this, a task is not worth handing to another thread."""
 
@@ -43,9 +41,17 @@ class Product:
     """How many of the weights' taps are taken as one here, and the depth of each."""
 
 
+class Panel(Protocol):
+    @property
+    def width(self) -> int: ...
+    @property
+    def lanes(self) -> int: ...
+
+
 def tile_of(k: Kernel) -> Tile:
     panels = k.anchor.inputs[1]
-    return Tile.of_panels(k.target, k.buffer(panels).dtype, dims.static(panels.shape[-1:])[0])
+    (row_length,) = dims.static(panels.shape[-1:])
+    return Tile.of_panels(k.target, panels.dtype, row_length, k.buffer(panels).dtype)
 
 
 def _row_blocks(k: Kernel, p: Product, tile: Tile, tiles: Size, panels: Size) -> tuple[Size, int]:
@@ -185,7 +191,7 @@ def _widen_rows(
 
 
 def panel_spans(
-    k: Kernel, tile: Tile, start: Size, columns: Size, lanes: int | None = None
+    k: Kernel, tile: Panel, start: Size, columns: Size, lanes: int | None = None
 ) -> Iterator[Span]:
     """The columns of the panel at `start`. Only the last panel can be narrow."""
     full, narrow = columns % tile.width == 0, dims.proves_at_most(columns, tile.width - 1)
@@ -197,7 +203,7 @@ def panel_spans(
 
 def finish_tile(
     k: Kernel,
-    tile: Tile,
+    tile: Panel,
     sums: Pointer,
     top: Size,
     rows: Size,
@@ -211,52 +217,3 @@ def finish_tile(
             computed = (sums + (r * tile.width + span.start - start)).load(span.lanes)
             shifted = replace(span, start=span.start + left, position=span.position + left)
             finish(k, top + r, shifted, computed)
-
-
-@kernel(
-    "packed_matmul",
-    lowered_from=("MatMul",),
-    dtypes=PRODUCT_DTYPES,
-    loads=loads_left_rows,
-    flops=lambda node: 2 * node.output.size * node.inputs[0].shape[-1],
-)
-def matmul(k: Kernel) -> None:
-    a, panels = k.anchor.inputs[:2]
-    *batch_shape, rows, columns = k.anchor.output.shape
-    stacked = dims.prod(panels.shape[:-3]) != 1
-    depth = a.shape[-1]
-    staged = k.scratch(a.dtype, tile_of(k).rows * depth) if a.node in k.pointwise else None
-
-    def left(batch: Size, row: Size, place: Size) -> Iterator[tuple[Size, Pointer]]:
-        if stacked:
-            outer = broadcast_index(unflatten(batch, batch_shape), tuple(batch_shape), a.shape[:-2])
-            at = (*outer, row)
-        else:
-            at = unflatten(row, a.shape[:-1])
-        yield 0, _row_of(k, at, staged and staged + place * depth)
-
-    def panel_set(batch: Size) -> Size:
-        if not stacked:
-            return 0
-        at = broadcast_index(unflatten(batch, batch_shape), tuple(batch_shape), panels.shape[:-3])
-        return flatten(at, panels.shape[:-3])
-
-    count = dims.prod(batch_shape)
-    batches, rows = (count, rows) if stacked else (1, count * rows)
-    multiply(k, Product(batches, rows, 1, depth, columns, left, panel_set, lambda i: (i * rows, 0)))
-
-
-def _row_of(k: Kernel, at: Index, staged: Pointer | None) -> Pointer:
-    """A row of the left operand: in place if it lies in memory, or else computed into `staged`."""
-    a = k.anchor.inputs[0]
-    if staged is None:
-        return k.at(a, *at, 0)
-    position = dims.fresh(0, max(dims.bounds(a.shape[-1])[1] - 1, 0))
-    source = trace(k, a, (*at, position))
-    if isinstance(source, Read):
-        stride, base = linear(k.offset(source.value, source.at), position)
-        if stride == 1:
-            return k.buffer(source.value) + base
-    for span in k.spans(a.shape[-1]):
-        span.store(staged + span.start, element(k, a, (*at, span.position), span))
-    return staged

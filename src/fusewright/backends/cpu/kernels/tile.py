@@ -38,12 +38,14 @@ class Tile:
     rows: int
 
     @classmethod
-    def of_panels(cls, target: Target, weights: DType, row_length: int) -> Tile:
-        return next(t for t in cls.choices(target, weights) if t.row_length == row_length)
+    def of_panels(
+        cls, target: Target, weights: DType, row_length: int, stored: DType | None = None
+    ) -> Tile:
+        return next(t for t in cls.choices(target, weights, stored) if t.row_length == row_length)
 
     @classmethod
-    def choices(cls, target: Target, weights: DType) -> list[Tile]:
-        micro = micro_kernel(target, weights)
+    def choices(cls, target: Target, weights: DType, stored: DType | None = None) -> list[Tile]:
+        micro = micro_kernel(target, weights, stored)
         assert micro, f"{target.name} cannot multiply by {weights}"
         widths = range(1, len(target.tile_rows) + 1)
         return [cls(micro, micro.lanes(target), n, micro.most_rows(target, n)) for n in widths]

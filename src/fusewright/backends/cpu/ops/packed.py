@@ -6,6 +6,7 @@ copy when they are not. Each op here is defined by unpacking them again.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,10 +21,15 @@ from fusewright.ir.guards import Checks
 from fusewright.ir.op import DType, Type, define
 from fusewright.ops import compose
 
+SQUARE = 32
+"""The rows and columns that a matrix unit makes at once. Its panels are that wide, and hold `parts`
+matrices below each other, which add up to the weights. Each is padded to whole steps."""
+
 
 def cell_length(dtype: DType) -> int:
     """How many neighbours along the summed axis share one lane."""
-    return 4 // dtype.itemsize if dtype in (np.int8, np.int16) else 1
+    narrow = dtype.name in ("int8", "uint8", "int16", "bfloat16")
+    return 4 // dtype.itemsize if narrow else 1
 
 
 def pack(b: Builder, matrix: Value, width: int) -> Value:
@@ -57,11 +63,15 @@ def is_pointwise_conv(node: Node) -> bool:
     return {*attrs["filters"][2:], *attrs["strides"]} == {1} and set(attrs["pads"]) == {0}
 
 
-def pack_filters(b: Builder, w: Value, group: int, width: int) -> Value:
-    """[O, C, *kernel] as [group, panels, taps * C, width]."""
+def filter_matrices(b: Builder, w: Value, group: int) -> Value:
+    """[O, C, *kernel] as [group, taps * C, O / group]."""
     each, taps = w.shape[0] // group, dims.prod(w.shape[2:])
     grouped = b.Transpose(b.Reshape(w, shape=(group, each, w.shape[1], taps)), perm=(0, 3, 2, 1))
-    return pack(b, b.Reshape(grouped, shape=(group, taps * w.shape[1], each)), width)
+    return b.Reshape(grouped, shape=(group, taps * w.shape[1], each))
+
+
+def pack_filters(b: Builder, w: Value, group: int, width: int) -> Value:
+    return pack(b, filter_matrices(b, w, group), width)
 
 
 def as_filters(b: Builder, unpacked: Value, filters: Shape) -> Value:
@@ -81,7 +91,7 @@ def optional_inputs(others: Sequence[Value]) -> tuple[Sequence[Value], Sequence[
     return others[: len(others) % 2], others[len(others) % 2 :]
 
 
-def _weights(b: Builder, panels: Value, excess: Sequence[Value], columns: Size) -> Value:
+def _weights(b: Builder, panels: Value, excess: Sequence[Value], shape: Shape, parts: int) -> Value:
     if excess:
         places, amounts = (b.Gather(excess[1], np.array(i), axis=1) for i in (0, 1))
         flat = b.Reshape(panels, shape=(panels.size,))
@@ -89,11 +99,13 @@ def _weights(b: Builder, panels: Value, excess: Sequence[Value], columns: Size) 
             flat, places, b.Cast(amounts, to=flat.dtype), axis=0, reduction="add"
         )
         panels = b.Reshape(restored, shape=panels.shape)
-    return summed(b, unpack(b, panels, columns))
+    stacked = summed(b, unpack(b, panels, shape[1]))
+    starts = (part * (stacked.shape[-2] // parts) for part in range(parts))
+    return functools.reduce(b.Add, [compose.narrow(b, stacked, -2, at, shape[0]) for at in starts])
 
 
 def _expand_conv(
-    b: Builder, x: Value, panels: Value, *others: Value, filters: Any, **attrs: Any
+    b: Builder, x: Value, panels: Value, *others: Value, filters: Any, parts: int = 1, **attrs: Any
 ) -> Value:
     fill, excess = optional_inputs(others)
     if fill:
@@ -102,12 +114,15 @@ def _expand_conv(
             x, *fill, before=(0, *pads[:rank], 0), after=(0, *pads[rank:], 0), mode="constant"
         )
         attrs["pads"] = [0] * len(pads)
-    w = as_filters(b, _weights(b, panels, excess, filters[0] // attrs["group"]), filters)
+    shape = dims.prod(filters[1:]), filters[0] // attrs["group"]
+    w = as_filters(b, _weights(b, panels, excess, shape, parts), filters)
     return b.conv_nhwc(summed(b, x), w, **attrs)
 
 
-def _expand_matmul(b: Builder, a: Value, panels: Value, *excess: Value, columns: Size) -> Value:
-    return b.MatMul(summed(b, a), _weights(b, panels, excess, columns))
+def _expand_matmul(
+    b: Builder, a: Value, panels: Value, *excess: Value, columns: Size, parts: int = 1
+) -> Value:
+    return b.MatMul(summed(b, a), _weights(b, panels, excess, (a.shape[-1], columns), parts))
 
 
 def _expand_filter_gradient(
@@ -140,3 +155,9 @@ PACKED_FILTER_GRADIENT = define(
 )
 PACKED_CONV = define("packed_conv", expand=_expand_conv, family="conv", portable=False)
 define("packed_matmul", expand=_expand_matmul, family="matmul", portable=False)
+define(
+    "split_attention",
+    expand=lambda b, *x, **attrs: b.attention(*x, **attrs),
+    family="attention",
+    portable=False,
+)

@@ -11,7 +11,7 @@ from fusewright.backends.common.layout import come_to_rest, windowed
 from fusewright.backends.common.ops import depthwise_conv, is_depthwise
 from fusewright.backends.cpu.codegen.vector import has_registers_for
 from fusewright.backends.cpu.ops.places import non_zero
-from fusewright.backends.cpu.passes import packing
+from fusewright.backends.cpu.passes import bfloat, packing
 from fusewright.backends.cpu.passes.integer import integer_rules
 from fusewright.backends.cpu.support import SUPPORT, is_native
 from fusewright.backends.cpu.targets import Target
@@ -55,14 +55,16 @@ def _packing_rules(target: Target) -> list[Rule]:
     def pack_matmul(b: Builder, context: Context, root: Node, a: Value, w: Value) -> Value | None:
         if not is_native(root):
             return None
+        a, w = bfloat.operands(b, target, context, a, w, -2)
         return packing.packed_matmul(b, target, a, w, context.estimate(w.shape[-1]))
 
     @rule(op("conv_nhwc", "x", "w"))
-    def pack_conv(b: Builder, root: Node, x: Value, w: Value) -> Value | None:
+    def pack_conv(b: Builder, context: Context, root: Node, x: Value, w: Value) -> Value | None:
         if not is_native(root):
             return None
         if is_depthwise(w.shape, root.attrs["group"]):
             return depthwise_conv(b, x, w, root.attrs)
+        x, w = bfloat.operands(b, target, context, x, w, 1)
         return packing.packed_conv(b, target, x, w, root.attrs)
 
     return [*integer_rules(target), pack_matmul, pack_conv]
@@ -81,6 +83,7 @@ def lowering(target: Target) -> Pass:
     gradients = replace(rewrite_pass("lower", [in_parts]), rewrites=())
     rules = [by_phases, windowed, come_to_rest, merge_transposes, rows_first]
     return in_turn(
+        bfloat.WIDEN_LAYERS,
         Pass("lower", lambda graph, context: SUPPORT.expand_others(graph)),
         Pass("lower", lambda graph, context: widen_denormals(graph)),
         Pass("lower", _split_non_zero),

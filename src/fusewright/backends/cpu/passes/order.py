@@ -8,6 +8,7 @@ from fusewright.backends.common.layout import CHANNELS_LAST
 from fusewright.backends.common.quantized import DEQUANTIZE_WEIGHTS, INTEGER
 from fusewright.backends.cpu.passes.lowering import lowering
 from fusewright.backends.cpu.passes.resunit import RESUNIT
+from fusewright.backends.cpu.passes.split_products import split_products
 from fusewright.backends.cpu.passes.winograd import winograd
 from fusewright.backends.cpu.targets import Target
 from fusewright.passes.pipeline import Pass
@@ -19,7 +20,7 @@ _LATE = (RESUNIT, *GROUPING)
 
 
 def default_passes(target: Target) -> Sequence[Pass]:
-    layout = CHANNELS_LAST, MERGE_MOVEMENT, winograd(target)
+    layout = CHANNELS_LAST, MERGE_MOVEMENT, split_products(target), winograd(target)
     return (*CLEAN_UP, INTEGER, DEQUANTIZE_WEIGHTS, *layout, *_LATE)
 
 

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fusewright.backends.common.ops import is_depthwise
-from fusewright.backends.cpu.codegen.vector import computed
+from fusewright.backends.cpu.codegen.dot import I8
+from fusewright.backends.cpu.codegen.tiles import ROW_BYTES
+from fusewright.backends.cpu.codegen.vector import BF16, computed
 from fusewright.backends.cpu.kernels.micro import micro_kernel
 from fusewright.backends.cpu.kernels.tile import Tile
 from fusewright.backends.cpu.ops import packed
-from fusewright.backends.cpu.ops.packed import cell_length, pack, pack_filters
+from fusewright.backends.cpu.ops.packed import SQUARE, cell_length, pack
 from fusewright.backends.cpu.passes.saturation import split_excess
 from fusewright.backends.cpu.targets import Target
 from fusewright.ir import dims
 from fusewright.ir.builder import Builder
+from fusewright.ir.dims import Size
 from fusewright.ir.graph import Value
 from fusewright.ops import compose
 from fusewright.ops.compose import replaced
@@ -38,16 +41,43 @@ def _whole_cells(b: Builder, x: Value, axis: int, cell: int, groups: int = 1) ->
     return b.Pad(x, 0, before=zeros, after=replaced(zeros, axis, spare), mode="constant")
 
 
-def _for_target(b: Builder, target: Target, panels: Value, taps: int = 1) -> list[Value]:
-    micro = micro_kernel(target, panels.dtype)
-    return split_excess(b, panels, taps) if micro and micro.saturates else [panels]
+def suits_matrix_unit(target: Target, terms: Size, columns: Size) -> bool:
+    """Below these sizes most of a square would be padding."""
+    fixed = isinstance(terms, int) and dims.proves_at_most(2 * SQUARE, terms)
+    return target.tiles and fixed and dims.proves_at_most(SQUARE * 3 // 4, columns)
 
 
-def packed_matmul(b: Builder, target: Target, a: Value, w: Value, typical_columns: int) -> Value:
-    cell, tile = cell_length(w.dtype), Tile.best(target, w.dtype, typical_columns)
-    panels = pack(b, _whole_cells(b, w, w.rank - 2, cell), tile.width)
+def _panels(
+    b: Builder, target: Target, matrices: Sequence[Value], typical_columns: int, taps: int = 1
+) -> tuple[list[Value], dict[str, int]]:
+    """The inputs and the attributes of a packed op whose weights are the sum of `matrices`."""
+    first = matrices[0]
+    if first.dtype in (I8, BF16) and suits_matrix_unit(target, *first.shape[-2:]):
+        step = ROW_BYTES // first.dtype.itemsize
+        padded = [_whole_cells(b, each, each.rank - 2, step) for each in matrices]
+        return [pack(b, compose.concat(b, padded, -2), SQUARE)], {"parts": len(matrices)}
+    panels = pack(b, first, Tile.best(target, first.dtype, typical_columns).width)
+    micro = micro_kernel(target, first.dtype)
+    return split_excess(b, panels, taps) if micro and micro.saturates else [panels], {}
+
+
+def cut_in_two(b: Builder, w: Value) -> list[Value]:
+    """A constant as a high and a low bfloat16, or as one if that holds it."""
+    high = b.Cast(w, to=BF16)
+    low = b.Cast(b.Sub(w, b.Cast(high, to=w.dtype)), to=BF16)
+    return [high, low] if low.data is None or low.data.any() else [high]
+
+
+def packed_matmul(
+    b: Builder, target: Target, a: Value, w: Value, typical_columns: int, *, split: bool = False
+) -> Value:
+    cell = cell_length(w.dtype)
+    matrix = _whole_cells(b, w, w.rank - 2, cell)
+    panels, attrs = _panels(
+        b, target, cut_in_two(b, matrix) if split else [matrix], typical_columns
+    )
     return b.packed_matmul(
-        _whole_cells(b, a, a.rank - 1, cell), *_for_target(b, target, panels), columns=w.shape[-1]
+        _whole_cells(b, a, a.rank - 1, cell), *panels, columns=w.shape[-1], **attrs
     )
 
 
@@ -58,6 +88,8 @@ def packed_conv(
     w: Value,
     attrs: Mapping[str, Any],
     fill: Value | None = None,
+    *,
+    split: bool = False,
 ) -> Value:
     """A `packed_conv` node for `conv_nhwc(x, w)`. `fill` is what the padding holds, if not 0."""
     attrs, cell, group = dict(attrs), cell_length(w.dtype), attrs["group"]
@@ -69,9 +101,10 @@ def packed_conv(
         x = b.Pad(x, fill or 0, before=before, after=after, mode="constant")
         attrs["pads"] = [0] * len(pads)
     extra = [fill] if fill and any(pad != 0 for pad in attrs["pads"]) else []
-    panels = pack_filters(b, w, group, Tile.best(target, w.dtype, filters // group).width)
-    panels, *excess = _for_target(b, target, panels, math.prod(kernel))
-    return b.packed_conv(x, panels, *extra, *excess, filters=w.shape, **attrs)
+    matrix = packed.filter_matrices(b, w, group)
+    matrices = cut_in_two(b, matrix) if split else [matrix]
+    (panels, *excess), more = _panels(b, target, matrices, filters // group, math.prod(kernel))
+    return b.packed_conv(x, panels, *extra, *excess, filters=w.shape, **attrs | more)
 
 
 def filter_gradient(

@@ -16,6 +16,7 @@ from fusewright.backends.cpu.kernels.micro import micro_kernel
 from fusewright.backends.cpu.kernels.tile import Tile
 from fusewright.backends.cpu.kernels.winograd import block_patches
 from fusewright.backends.cpu.ops.winograd import winograd_conv
+from fusewright.backends.cpu.passes import bfloat
 from fusewright.backends.cpu.passes.resunit import RESUNIT
 from fusewright.backends.cpu.targets import Target
 from fusewright.ir import dims
@@ -25,7 +26,7 @@ from fusewright.ops.batch_norm import MOMENTS
 from fusewright.passes.patterns import constant, op
 from fusewright.passes.pipeline import Context, Pass
 from fusewright.passes.rewrite import require, rewrite_pass, rule
-from fusewright.passes.sensitivity import fragile_values
+from fusewright.passes.sensitivity import magnifiers
 
 DIRECT = (1, 1)
 PATCHES = (DIRECT, (2, 1), (4, 1), (2, 2), (4, 2), (2, 4), (4, 4))
@@ -67,6 +68,18 @@ def _is_plain(conv: Node) -> bool:
     return bool(dense and w.shape[2:] == (3, 3) and w.size != 0)
 
 
+def _costs(target: Target, context: Context, conv: Node) -> dict[tuple[int, int], float]:
+    shape = tuple(max(context.estimate(size), 1) for size in conv.output.shape)
+    (channels,) = dims.static(conv.inputs[1].shape[1:2])
+    return {patch: cycles(target, patch, shape, channels) for patch in PATCHES}
+
+
+def beats_winograd(target: Target, context: Context, conv: Node, speed_up: float) -> bool:
+    """Whether a direct method is the best for `conv`, if it has this `speed_up` over float32."""
+    costs = _costs(target, context, conv) if _is_plain(conv) else {DIRECT: 1}
+    return costs[DIRECT] / speed_up <= min(costs.values())
+
+
 def _rules(target: Target, magnifier: Callable[[Node], Node | None]) -> Pass:
     """`magnifier` gives a node that cannot bear noise in a convolution's result, if any."""
 
@@ -96,9 +109,9 @@ def _rules(target: Target, magnifier: Callable[[Node], Node | None]) -> Pass:
         attrs = root.attrs
         if not _is_plain(root) or w.dtype != F32:
             return None
-        filters, channels = dims.static(w.shape[:2])
-        shape = tuple(max(context.estimate(size), 1) for size in root.output.shape)
-        patch = min(PATCHES, key=lambda patch: cycles(target, patch, shape, channels))
+        (filters,), costs = dims.static(w.shape[:1]), _costs(target, context, root)
+        costs[DIRECT] /= bfloat.speed_up(target, context, w)
+        patch = min(costs, key=costs.__getitem__)
         require(patch != DIRECT, "direct convolution is cheaper here")
         require(w.data is not None and np.isfinite(w.data).all(), "a weight is not finite")
         if reader := magnifier(root):
@@ -108,25 +121,11 @@ def _rules(target: Target, magnifier: Callable[[Node], Node | None]) -> Pass:
     return rewrite_pass("winograd", [cheaper, in_integers])
 
 
-def _magnifiers(graph: Graph) -> Callable[[Node], Node | None]:
-    """The matcher copies nodes as it goes, so a layer is known by its filters and its names."""
-
-    @cache
-    def by_layer() -> dict[tuple[Value, tuple[str, ...]], Node]:
-        return {
-            (conv.inputs[1], conv.names): reader
-            for value, reader in fragile_values(graph).items()
-            if (conv := value.node) and conv.op.name == "conv_nhwc"
-        }
-
-    return lambda conv: by_layer().get((conv.inputs[1], conv.names))
-
-
 @cache
 def winograd(target: Target) -> Pass:
     def run(graph: Graph, context: Context) -> Graph:
         """Skip what `resunit` will fuse: only direct convolutions gather batch statistics."""
         measured = RESUNIT in context.passes and any(n.op is MOMENTS for n in graph.nodes)
-        return graph if measured else _rules(target, _magnifiers(graph)).run(graph, context)
+        return graph if measured else _rules(target, magnifiers(graph)).run(graph, context)
 
     return replace(_rules(target, lambda conv: None), run=run)
