@@ -29,7 +29,7 @@ def keeps_rows(node: Node, operand: Value) -> bool:
     return bool(node.op.formula) and operand.shape == node.output.shape
 
 
-def _make_group(nodes: Sequence[Node], results: Sequence[Value], op: Op | None = None) -> Node:
+def make_group(nodes: Sequence[Node], results: Sequence[Value], op: Op | None = None) -> Node:
     """One node for `nodes`, which are in execution order. It reads the same outer values."""
     made = {value for node in nodes for value in node.outputs}
     read = dict.fromkeys(value for node in nodes for value in node.inputs if value not in made)
@@ -48,7 +48,7 @@ def merge(graph: Graph, groups: Iterable[tuple[Sequence[Node], Sequence[Value]]]
     clone = Clone()
     for original in graph.nodes:
         nodes, results = by_last.get(original, ((), original.outputs))
-        clone.add(_make_group(nodes, results) if nodes else original, results)
+        clone.add(make_group(nodes, results) if nodes else original, results)
     return clone.finish(graph)
 
 
@@ -66,7 +66,7 @@ def merge_named(graph: Graph, groups: Iterable[Group]) -> Graph:
     order = {node: position for position, node in enumerate(graph.nodes)}
     makers: dict[Value, tuple[Node, Sequence[Value]]] = {}
     for group in groups:
-        node = _make_group(sorted(set(group.nodes), key=order.__getitem__), group.results, group.op)
+        node = make_group(sorted(set(group.nodes), key=order.__getitem__), group.results, group.op)
         makers |= dict.fromkeys(group.results, (node, group.results))
     clone = Clone()
     pending = [node.output for node in reversed(graph.nodes)]

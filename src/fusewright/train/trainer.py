@@ -29,14 +29,20 @@ from fusewright.train.step import TrainingStep, build_step
 from fusewright.train.weights import TrainableModel
 
 _DEFAULT_OPTIMIZER = SGD(lr=0.01)
+_BFLOAT = ("bf16", "bfloat16")
+"""Only the operands of layers are rounded. They keep float32's range, so nothing is scaled."""
 
 
 def _mixed_precision(amp: object) -> MixedPrecision | None:
     if amp is None or amp is False or isinstance(amp, MixedPrecision):
         return amp or None
+    if amp in _BFLOAT:
+        return None
     if amp is True or (isinstance(amp, str) and amp in ("fp16", "float16")):
         return MixedPrecision()
-    raise InputError(f'amp= takes None, "fp16" or a fusewright.train.MixedPrecision, not {amp!r}.')
+    raise InputError(
+        f'amp= takes None, "bf16", "fp16" or a fusewright.train.MixedPrecision, not {amp!r}.'
+    )
 
 
 def _on_host(arrays: Mapping[str, Any]) -> dict[str, Array]:
@@ -74,6 +80,7 @@ class Trainer:
             )
         self._optimizer = replace(optimizer) if optimizer is _DEFAULT_OPTIMIZER else optimizer
         self._amp, self._threads = _mixed_precision(amp), thread_count(threads)
+        self._precision = "bf16" if amp in _BFLOAT else "fp32"
         self._skip = [skip] if isinstance(skip, str) else list(skip)
         self._backend = find_backend(backend)
         self._weights = TrainableModel(model, frozen, batch_statistics, trainable)
@@ -88,7 +95,12 @@ class Trainer:
     def _compile(self, loss: Loss) -> tuple[TrainingStep, Engine]:
         if loss.kind not in self._compiled:
             step = build_step(self._weights, loss, self._optimizer, bool(self._amp), self._skip)
-            options = Options.of(threads=self._threads, skip=self._skip, backend=self._backend)
+            options = Options.of(
+                threads=self._threads,
+                skip=self._skip,
+                backend=self._backend,
+                precision=self._precision,
+            )
             self._compiled[loss.kind] = step, compile_graph(step.graph, options)
         return self._compiled[loss.kind]
 

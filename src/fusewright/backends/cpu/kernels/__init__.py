@@ -5,6 +5,7 @@ Importing this package registers the record of each.
 
 from fusewright.backends.cpu.kernels import (  # noqa: F401
     attention,
+    chain,
     convolution,
     elementwise,
     forest,
@@ -20,10 +21,16 @@ from fusewright.backends.cpu.kernels import (  # noqa: F401
 )
 from fusewright.backends.cpu.kernels.kernel import Kernel
 from fusewright.backends.cpu.kernels.record import KERNELS
+from fusewright.backends.cpu.ops.chains import IN_CACHE
 
 __all__ = ["KERNELS", "generate"]
 
 
 def generate(k: Kernel) -> None:
     """Write the kernel that the group's first anchor calls for."""
-    (KERNELS[k.anchors[0].op.name].generate if k.anchors else elementwise.elementwise)(k)
+    if any(node.op is IN_CACHE for node in k.anchors):
+        chain.generate(k, generate)
+    elif k.anchors:
+        KERNELS[k.anchors[0].op.name].generate(k)
+    else:
+        elementwise.elementwise(k)

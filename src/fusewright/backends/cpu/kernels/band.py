@@ -52,7 +52,7 @@ class Band:
         seams = dims.ceildiv(self.most_lines - 1, dims.maximum(self.height, 1))
         span, stride = self.down.span, self.down.stride
         staged = (self.most_lines - 1) * stride + span + seams * max(span - stride, 0)
-        spare = k.target.registers * self.pitch + 4 * k.target.lanes
+        spare = k.target.registers * self.across.stride * self.pitch + 4 * k.target.lanes
         self.pixels = k.scratch(self.dtype, staged * self.wide * self.pitch + spare)
         self._corners = k.scratch(I64, self.most_pixels)
 

@@ -43,7 +43,7 @@ class _Convolution:
     def multiply(self, panel: Size, lines: Size) -> None:
         """Multiply the band by one panel: a window row at a time, if it overflows the cache."""
         k, band, tile = self.k, self.band, self.tile
-        if sliding.slides(band.across, band.group, tile):
+        if sliding.convolves(band, tile):
             sliding.convolve(k, band, tile, k.at(self.weights, 0, panel, 0, 0), self.sums, lines)
             return
         small = len(band.taps) * band.depth * tile.row_bytes <= k.target.cache_bytes // 4
@@ -128,9 +128,9 @@ def banded(k: Kernel) -> None:
     panels = dims.prod(summed.output.shape[1:3]) if summed else node.inputs[1].shape[1]
     parts = summed.attrs["parts"] if summed else dims.ceildiv(band.lines, band.most_lines)
     slices = dims.clamp(dims.ceildiv(2 * THREADS, dims.maximum(parts, 1)), 1, panels)
-    part, piece = k.task(parts, slices)
-    top, lines = k.share(band.lines, parts, part)
-    first_panel, own_panels = k.share(panels, slices, piece)
+    part, piece = (0, 0) if k.lines else k.task(parts, slices)
+    top, lines = k.lines or k.share(band.lines, parts, part)
+    first_panel, own_panels = k.share(panels, 1 if k.lines else slices, piece)
     if gradient:
         with k.loop(own_panels, start=first_panel) as panel:
             gradient.clear(part, panel)

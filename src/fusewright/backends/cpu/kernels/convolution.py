@@ -15,7 +15,12 @@ from fusewright.backends.cpu.kernels.kernel import Kernel
 from fusewright.backends.cpu.kernels.matmul import PRODUCT_DTYPES, matmul, multiply
 from fusewright.backends.cpu.kernels.product import Product, tile_of
 from fusewright.backends.cpu.kernels.record import kernel
-from fusewright.backends.cpu.ops.packed import is_pointwise_conv, optional_inputs
+from fusewright.backends.cpu.ops.packed import (
+    PACKED_CONV,
+    is_pointwise_conv,
+    is_stem,
+    optional_inputs,
+)
 from fusewright.ir import dims
 from fusewright.ir.dims import Size
 from fusewright.ir.expr import flatten, unflatten
@@ -32,7 +37,15 @@ def _has_fixed_filters(node: Node) -> bool:
 
 
 def _loads(anchor: Node, position: int, node: Node) -> bool:
-    return is_pointwise_conv(anchor) and loads_left_rows(anchor, position, node)
+    if is_pointwise_conv(anchor):
+        return loads_left_rows(anchor, position, node)
+    return position == 0 and _is_stem(anchor)
+
+
+def _is_stem(conv: Node) -> bool:
+    return (
+        conv.op is PACKED_CONV and is_stem(conv.inputs[0], conv.attrs) and "parts" not in conv.attrs
+    )
 
 
 @kernel(
@@ -44,11 +57,11 @@ def _loads(anchor: Node, position: int, node: Node) -> bool:
     flops=lambda node: 2 * node.output.size * dims.prod(node.attrs["filters"][1:]),
 )
 def convolution(k: Kernel) -> None:
-    """Choose the method: bands for training and narrow layers, else a matrix product."""
-    if len(k.anchors) > 1 or _is_narrow(k):
-        banded(k)
-    elif is_pointwise_conv(k.anchor):
+    """Choose the method: bands for training, stems and narrow layers, else a matrix product."""
+    if len(k.anchors) == 1 and is_pointwise_conv(k.anchor):
         matmul(k)
+    elif len(k.anchors) > 1 or _is_stem(k.anchor) or _is_narrow(k):
+        banded(k)
     else:
         _by_pointers(k)
 

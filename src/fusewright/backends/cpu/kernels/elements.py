@@ -64,7 +64,10 @@ def prefetch_row(k: Kernel, row: Size, start: Size, length: int) -> None:
     if any(isinstance(part, Choose | Lookup) for part in parts):
         parts = []
     for read in [Read(result, at), *(part for part in parts if isinstance(part, Read))]:
-        if read.value is not k.anchor.output and read.value.size == result.size:
+        near = read.value in k.in_cache or (
+            read.value is k.anchor.output and read.value is not result
+        )
+        if not near and read.value.size == result.size:
             stride, base = linear(k.offset(read.value, read.at), column)
             buffer = k.buffer(read.value)
             for ahead in range(0, length * (stride == 1), CACHE_LINE // buffer.dtype.itemsize):

@@ -6,6 +6,7 @@ from fusewright.backends.cpu.codegen.vector import transposed
 from fusewright.backends.cpu.kernels.elements import element, inner_axes, is_contiguous
 from fusewright.backends.cpu.kernels.kernel import Kernel, per_task
 from fusewright.ir import dims
+from fusewright.ir.dims import Size
 from fusewright.ir.expr import unflatten
 from fusewright.ir.graph import Value
 from fusewright.ops.compose import replaced
@@ -17,7 +18,13 @@ STRIDED_COLUMNS = 32
 
 def elementwise(k: Kernel) -> None:
     (result,) = k.results
-    shape, split = result.shape, result.rank - inner_axes(k, result, result.rank)
+    shape, split = (
+        result.shape,
+        result.rank - inner_axes(k, result, result.rank - 2 * bool(k.lines)),
+    )
+    if k.lines:
+        _by_lines(k, result, split, *k.lines)
+        return
     if is_contiguous(k, result, shape[:split], shape[split:]):
         _in_order(k, result, split, TASK_ELEMENTS)
         return
@@ -29,6 +36,15 @@ def elementwise(k: Kernel) -> None:
             _transposing(k, result, axis)
             return
     _in_order(k, result, split, STRIDED_COLUMNS)
+
+
+def _by_lines(k: Kernel, result: Value, split: int, first: Size, count: Size) -> None:
+    inner = result.shape[split:]
+    with k.loop(count, start=first) as line, k.grid(result.shape[2:split]) as middle:
+        place = (*unflatten(line, result.shape[:2]), *middle)
+        for span in k.spans(dims.prod(inner)):
+            value = element(k, result, (*place, *unflatten(span.position, inner)), span)
+            span.store(k.at(result, *place, *unflatten(span.start, inner)), value)
 
 
 def _in_order(k: Kernel, result: Value, split: int, band: int) -> None:

@@ -63,7 +63,11 @@ class Kernel(Function):
         stored: Callable[[Value], DType] = lambda value: value.dtype,
     ) -> None:
         super().__init__(target, [None, None, I64, None])
-        self.results, self.estimate = results, estimate
+        self.nodes, self.results, self.estimate = nodes, results, estimate
+        self.lines: tuple[Size, Size] | None = None
+        """In a chain, where tasks are settled already: the first of the result's lines to make,
+        counted through all the images, and how many."""
+        self.in_cache: set[Value] = set()
         self._stored = stored
         self.pitch = pitch
         """How many elements apart the rows of a tensor lie in memory."""
@@ -83,6 +87,23 @@ class Kernel(Function):
     def anchor(self) -> Node:
         (anchor,) = self.anchors
         return anchor
+
+    def begin_link(self, nodes: Sequence[Node], result: Value, lines: tuple[Size, Size]) -> None:
+        """From here on, be the kernel of one link of a chain."""
+        self.results, self.lines = [result], lines
+        self.pointwise = {node for node in nodes if node.op.formula or node.op.index}
+        self.anchors = [node for node in nodes if node not in self.pointwise]
+
+    def keep_at(self, value: Value, start: Pointer) -> None:
+        """Give a tensor that is no argument a place."""
+        self._buffers[value] = start
+        self.in_cache.add(value)
+
+    def rows(self) -> tuple[Size, Size]:
+        """`lines`, counted in rows of the result."""
+        assert self.lines
+        first, count = (n * dims.prod(self.results[0].shape[2:-1]) for n in self.lines)
+        return self.settle(first), self.settle(count)
 
     def _next_cell(self) -> Vec:
         self._cells += 1

@@ -94,17 +94,36 @@ def multiply(k: Kernel, p: Product) -> None:
     p = replace(p, depth=p.depth // tile.micro.cell)
     tiles, panels = dims.ceildiv(p.rows, tile.rows), dims.ceildiv(p.columns, tile.width)
     blocks, most_tiles = _row_blocks(k, p, tile, tiles, panels)
+    if k.lines:
+        first, count = k.rows()
+        for _, start, rows in k.shares(
+            count, k.settle(dims.ceildiv(count, most_tiles * tile.rows))
+        ):
+            with k.grid([p.batches, panels]) as (batch, panel):
+                _multiply_block(k, p, tile, batch, panel, first + start, rows, most_tiles)
+    else:
+        batch, block, panel = k.task(p.batches, blocks, panels)
+        _multiply_block(k, p, tile, batch, panel, *k.share(p.rows, blocks, block), most_tiles)
+
+
+def _multiply_block(
+    k: Kernel,
+    p: Product,
+    tile: Tile,
+    batch: Size,
+    panel: Size,
+    block_start: Size,
+    block_rows: Size,
+    most_tiles: int,
+) -> None:
     tap_chunks, depth_chunks = _chunks(k, p, tile)
     chunks, tile_size = tap_chunks * depth_chunks, tile.rows * tile.width
-
-    batch, block, panel = k.task(p.batches, blocks, panels)
     table = k.scratch(I64, p.taps * tile.rows)
     sums = k.scratch(tile.dtype, tile_size * (1 if chunks == 1 else most_tiles))
-    block_start, block_rows = k.share(p.rows, blocks, block)
     tile_count = k.settle(dims.ceildiv(block_rows, tile.rows))
     top, left = p.corner(batch)
     column = panel * tile.width
-    panel_number = p.panels(batch) * panels + panel
+    panel_number = p.panels(batch) * dims.ceildiv(p.columns, tile.width) + panel
     cells_before = panel_number * p.taps * p.depth
 
     with k.loop(chunks) as chunk:

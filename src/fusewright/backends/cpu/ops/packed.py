@@ -7,7 +7,7 @@ copy when they are not. Each op here is defined by unpacking them again.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from fusewright.ir.guards import Checks
 from fusewright.ir.op import DType, Type, define
 from fusewright.ops import compose
 
+FEW_CHANNELS = 8
 SQUARE = 32
 """The rows and columns that a matrix unit makes at once. Its panels are that wide, and hold `parts`
 matrices below each other, which add up to the weights. Each is padded to whole steps."""
@@ -61,6 +62,12 @@ def is_pointwise_conv(node: Node) -> bool:
     if node.op is not PACKED_CONV or attrs["group"] != 1:
         return False
     return {*attrs["filters"][2:], *attrs["strides"]} == {1} and set(attrs["pads"]) == {0}
+
+
+def is_stem(x: Value, attrs: Mapping[str, Any]) -> bool:
+    """Whether a convolution reads images of so few channels that it stages them as it goes."""
+    few = x.rank == 4 and x.shape[-1] in range(FEW_CHANNELS)
+    return few and x.dtype.kind == "f" and attrs["group"] == 1
 
 
 def filter_matrices(b: Builder, w: Value, group: int) -> Value:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
+
 from fusewright.backends.common.conv_transpose import by_phases
 from fusewright.backends.common.layout import come_to_rest, windowed
 from fusewright.backends.common.ops import depthwise_conv, is_depthwise
@@ -28,6 +30,7 @@ from fusewright.passes.simplify import merge_transposes
 
 SHARED_REDUCTION = 1 << 14
 """From this many elements on, a reduction to one number is worth sharing among threads."""
+SHARED_IMAGE = 1 << 17
 
 
 @rule(op("ReduceMax ReduceMin", "x"))
@@ -37,6 +40,17 @@ def rows_first(b: Builder, context: Context, root: Node, x: Value) -> Value | No
         return None
     *others, last = root.attrs["axes"]
     return b.op(root.op, b.op(root.op, x, axes=[last]), axes=others)
+
+
+@rule(op("ReduceMean ReduceSum ReduceMax", "x"))
+def lines_first(b: Builder, context: Context, root: Node, x: Value) -> Value | None:
+    """Each line of a large image is reduced by itself, so that threads read memory in order."""
+    axes = root.attrs["axes"]
+    large = context.estimate(dims.prod(x.shape[1:])) >= SHARED_IMAGE
+    exact = root.op.name == "ReduceMax" or x.dtype in (np.float32, np.float64)
+    if not (large and exact and x.rank == 4 and axes == (1, 2) and x.shape[1] != 1 != x.shape[2]):
+        return None
+    return b.op(root.op, b.op(root.op, x, axes=[2]), axes=[1])
 
 
 def _split_non_zero(graph: Graph, context: Context) -> Graph:
@@ -81,7 +95,7 @@ def lowering(target: Target) -> Pass:
 
     # Only training has filter gradients, so scans of inference must not expect this rule to fire.
     gradients = replace(rewrite_pass("lower", [in_parts]), rewrites=())
-    rules = [by_phases, windowed, come_to_rest, merge_transposes, rows_first]
+    rules = [by_phases, windowed, come_to_rest, merge_transposes, rows_first, lines_first]
     return in_turn(
         bfloat.WIDEN_LAYERS,
         Pass("lower", lambda graph, context: SUPPORT.expand_others(graph)),

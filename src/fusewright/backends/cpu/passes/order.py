@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from fusewright.backends.common.layout import CHANNELS_LAST
 from fusewright.backends.common.quantized import DEQUANTIZE_WEIGHTS, INTEGER
+from fusewright.backends.cpu.passes.chains import chain_layers
 from fusewright.backends.cpu.passes.lowering import lowering
 from fusewright.backends.cpu.passes.resunit import RESUNIT
 from fusewright.backends.cpu.passes.split_products import split_products
@@ -15,15 +16,18 @@ from fusewright.passes.pipeline import Pass
 from fusewright.passes.simplify import MERGE_MOVEMENT
 from fusewright.passes.standard import CLEAN_UP, GROUPING, UNGROUP
 
-_LATE = (RESUNIT, *GROUPING)
-"""The passes that run after lowering."""
+
+def _late(target: Target) -> Sequence[Pass]:
+    """The passes that run after lowering."""
+    return RESUNIT, *GROUPING, chain_layers(target)
 
 
 def default_passes(target: Target) -> Sequence[Pass]:
     layout = CHANNELS_LAST, MERGE_MOVEMENT, split_products(target), winograd(target)
-    return (*CLEAN_UP, INTEGER, DEQUANTIZE_WEIGHTS, *layout, *_LATE)
+    return (*CLEAN_UP, INTEGER, DEQUANTIZE_WEIGHTS, *layout, *_late(target))
 
 
 def pipeline(target: Target, chosen: Sequence[Pass]) -> Sequence[Pass]:
-    early = (each for each in chosen if each not in _LATE)
-    return (UNGROUP, *early, lowering(target), *(each for each in _LATE if each in chosen))
+    late = _late(target)
+    early = (each for each in chosen if each not in late)
+    return (UNGROUP, *early, lowering(target), *(each for each in late if each in chosen))

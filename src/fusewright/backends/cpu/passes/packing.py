@@ -13,7 +13,7 @@ from fusewright.backends.cpu.codegen.vector import BF16, computed
 from fusewright.backends.cpu.kernels.micro import micro_kernel
 from fusewright.backends.cpu.kernels.tile import Tile
 from fusewright.backends.cpu.ops import packed
-from fusewright.backends.cpu.ops.packed import SQUARE, cell_length, pack
+from fusewright.backends.cpu.ops.packed import FEW_CHANNELS, SQUARE, cell_length, pack
 from fusewright.backends.cpu.passes.saturation import split_excess
 from fusewright.backends.cpu.targets import Target
 from fusewright.ir import dims
@@ -23,8 +23,6 @@ from fusewright.ir.graph import Value
 from fusewright.ops import compose
 from fusewright.ops.compose import replaced
 
-FEW_CHANNELS = 8
-"""With fewer channels the input is padded first, so that a window's row is one long tap."""
 PART_PIXELS, MOST_PARTS = 1024, 32
 
 
@@ -96,7 +94,8 @@ def packed_conv(
     x, w = _whole_cells(b, x, x.rank - 1, cell, group), _whole_cells(b, w, 1, cell)
     filters, channels, *kernel = dims.static(w.shape)
     pads, rank = attrs["pads"], len(kernel)
-    if group == 1 and channels < FEW_CHANNELS and any(pad != 0 for pad in pads):
+    few = group == 1 and channels < FEW_CHANNELS and (split or not packed.is_stem(x, attrs))
+    if few and any(pad != 0 for pad in pads):  # A row of the window is then one long tap.
         before, after = (0, *pads[:rank], 0), (0, *pads[rank:], 0)
         x = b.Pad(x, fill or 0, before=before, after=after, mode="constant")
         attrs["pads"] = [0] * len(pads)
