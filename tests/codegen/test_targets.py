@@ -14,13 +14,15 @@ from fusewright.backends.cpu import CpuBackend, host
 from fusewright.backends.cpu.codegen.function import Function
 from fusewright.backends.cpu.codegen.linking import link
 from fusewright.backends.cpu.codegen.object_code import Module
-from fusewright.backends.cpu.codegen.vector import F32
+from fusewright.backends.cpu.codegen.vector import BF16, F32
 from fusewright.backends.cpu.layout import Planner
 from fusewright.backends.cpu.targets import TARGETS, best_target, current_target
 from fusewright.engine.compiler import lower
 from fusewright.engine.options import Options
 
 INSTRUCTIONS = {
+    "amx": ["ldtilecfg", "tileloadd", "tdpbf16ps", "tdpbusd", "tilestored", "tilerelease"],
+    "avx512bf16": ["vfmadd.*zmm", "vpdpbusd.*zmm", "vdpbf16ps.*zmm", "vcvtneps2bf16"],
     "avx512vnni": ["vfmadd.*zmm", "vpdpbusd.*zmm"],
     "avx512": ["vfmadd.*zmm", "vpmaddubsw.*zmm", "vpmaddwd.*zmm"],
     "avxvnni": ["vfmadd.*ymm", "vpdpbusd.*ymm"],
@@ -50,9 +52,14 @@ def every_kind_of_kernel():
     half = b.Cast(
         b.MatMul(b.data([5, 40], dtype="float16"), b.weights([40, 20], dtype="float16")), to=F32
     )
+    wide = b.MatMul(b.data([20, 128]), b.weights([128, 32]))
+    bfloats = (b.Cast(x, to=BF16) for x in (b.data([3, 32]), b.weights([32, 16])))
+    more = [wide, b.Cast(b.MatMul(*bfloats), to=F32)]
+    many = b.Cast(b.data([2, 64], 0, 255, "uint8"), to=np.dtype("int32"))
+    exact.append(b.MatMul(many, b.weights([64, 24], -60, 60, "int32")))
     picked = b.Gather(x, b.data([9], -13, 12, "int64"), axis=3)
     return b.program(
-        [b.ReduceMean(mixed, axes=(2,)), b.Neg(curves), *exact, picked, half], [{"n": 2}]
+        [b.ReduceMean(mixed, axes=(2,)), b.Neg(curves), *exact, picked, half, *more], [{"n": 2}]
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -16,18 +16,26 @@ from fusewright.ir.graph import Graph, Value
 from fusewright.ir.guards import GuardError
 from fusewright.ir.op import Array, DType
 from fusewright.ir.text import interval, show_shape
+from fusewright.runtime.lending import Lent
 from fusewright.runtime.schedule import HOST, SHAPES_KEPT, Residence
 
 
 class Admission:
     """Turns what a caller gives into the arrays that a graph takes, or raises an InputError."""
 
-    def __init__(self, graph: Graph, residence: Residence = HOST) -> None:
-        self.graph, self._residence = graph, residence
+    def __init__(
+        self, graph: Graph, residence: Residence = HOST, lendable: Container[str] = ()
+    ) -> None:
+        self.graph, self._residence, self._lendable = graph, residence, lendable
         self._names = {value.name for value in graph.inputs}
-        self._check_shapes = functools.lru_cache(SHAPES_KEPT)(
-            functools.partial(_check_shapes, graph)
-        )
+        kinds: dict[object, int] = {}
+        self._alike = [kinds.setdefault(x.type, i) for i, x in enumerate(graph.inputs)]
+        """For each input, the first of the same type. A decoder has many such."""
+        self._check_shapes = functools.lru_cache(SHAPES_KEPT)(self._check_unlike)
+
+    def _check_unlike(self, shapes: tuple[tuple[int, ...], ...]) -> None:
+        triples = enumerate(zip(self.graph.inputs, shapes, self._alike, strict=True))
+        _check_shapes([(x, s) for i, (x, s, first) in triples if i == first or s != shapes[first]])
 
     def admit(self, inputs: Mapping[str, Any]) -> list[Any]:
         if self.graph.defaults and isinstance(inputs, Mapping):
@@ -40,7 +48,9 @@ class Admission:
         arrays = []
         for value in self.graph.inputs:
             array = inputs[value.name]
-            ready = type(array) is np.ndarray and array.dtype == value.dtype
+            kind = type(array)
+            ready = kind is np.ndarray or (kind is Lent and value.name in self._lendable)
+            ready = ready and array.dtype == value.dtype
             array = array if ready else self._adopted(value, array)
             arrays.append(array if value.shape else as_declared(value, array))
         self._check_shapes(tuple([getattr(array, "shape", ()) for array in arrays]))
@@ -136,22 +146,22 @@ def _kind(dtype: DType) -> Literal["whole", "float"] | None:
     return "float" if dtype.name.startswith(("float", "bfloat")) else None
 
 
-def _check_shapes(graph: Graph, shapes: tuple[tuple[int, ...], ...]) -> None:
+def _check_shapes(inputs: list[tuple[Value, tuple[int, ...]]]) -> None:
     seen: dict[Atom, tuple[int, str]] = {}
-    for value, shape in zip(graph.inputs, shapes, strict=True):
+    for value, shape in inputs:
         if not value.ranked:
             continue
-        expected, got = show_shape(value.shape), show_shape(shape)
         if len(shape) != value.rank:
             raise InputError(
-                f"Input {value.name!r}: expected rank {value.rank}, shape {expected}, "
-                f"got rank {len(shape)}, shape {got}.{layout_hint(value.shape, shape)}"
+                f"Input {value.name!r}: expected rank {value.rank}, "
+                f"shape {show_shape(value.shape)}, got rank {len(shape)}, "
+                f"shape {show_shape(shape)}.{layout_hint(value.shape, shape)}"
             )
         for axis, (size, actual) in enumerate(zip(value.shape, shape, strict=True)):
             low, high = dims.bounds(size)
             if not low <= actual <= high:
                 raise InputError(
-                    f"Input {value.name!r}: expected {_allowed(value)}, got {got}: "
+                    f"Input {value.name!r}: expected {_allowed(value)}, got {show_shape(shape)}: "
                     f"axis {axis} must be {interval(low, high)}, not {actual}."
                     f"{layout_hint(value.shape, shape)}"
                 )
@@ -159,8 +169,8 @@ def _check_shapes(graph: Graph, shapes: tuple[tuple[int, ...], ...]) -> None:
                 first, source = seen.setdefault(atom, (actual, value.name))
                 if first != actual:
                     raise InputError(
-                        f"Input {value.name!r}: expected shape {expected} with "
-                        f"{atom.name!r} = {first}, as in {source!r}, got {got}."
+                        f"Input {value.name!r}: expected shape {show_shape(value.shape)} with "
+                        f"{atom.name!r} = {first}, as in {source!r}, got {show_shape(shape)}."
                     )
 
 

@@ -63,7 +63,8 @@ class Engine:
         self.outputs = [TensorInfo.of(name, value) for name, value in graph.outputs.items()]
         self._executable = executable
         self._residence = executable.residence if isinstance(executable, Runner) else HOST
-        self._admission = Admission(graph, self._residence)
+        self._lendable = executable.lendable if isinstance(executable, Runner) else {}
+        self._admission = Admission(graph, self._residence, self._lendable)
         self._recipe = recipe
         self._streams: Streams = {}
         self._variant: Callable[[Mapping[str, Any]], Engine | None] = lambda inputs: None
@@ -102,7 +103,7 @@ class Engine:
 
     def stream(self, *, carry: Mapping[str, str]) -> Stream:
         """Runs with state. `carry` maps outputs to the inputs that they feed in the next run."""
-        return Stream(self._graph, self.run, carry)
+        return Stream(self._graph, self.run, carry, self._lendable)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an engine file for `fusewright.load_engine`. If this fails, `path` is as it was."""

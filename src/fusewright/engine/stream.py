@@ -12,6 +12,7 @@ from fusewright.forking import new_lock
 from fusewright.ir import dims
 from fusewright.ir.dims import Atom, Dim, Size
 from fusewright.ir.graph import Graph, Value
+from fusewright.runtime.lending import Lent
 
 
 class Stream:
@@ -22,10 +23,12 @@ class Stream:
         graph: Graph,
         run: Callable[[Mapping[str, Any]], dict[str, Any]],
         carry: Mapping[str, str],
+        lendable: Mapping[str, str],
     ) -> None:
         self._graph, self._run = graph, run
         self._inputs = {value.name: value for value in graph.inputs}
         self._carry = _checked(carry, self._inputs, graph.outputs)
+        self._lent = [name for output, name in self._carry.items() if lendable.get(name) == output]
         self._ties = _ties(graph)
         fed = (value for value in graph.inputs if value.name not in carry.values())
         self._fed = dims.symbols_of(size for value in fed for size in value.shape)
@@ -45,7 +48,10 @@ class Stream:
             raise InputError(f"run() takes a dict of inputs, not a {type(inputs).__name__}.")
         with self._lock:
             outputs = self._run({**(self._held or self._zeros(inputs)), **inputs})
-            self._held = {name: outputs.pop(output) for output, name in self._carry.items()}
+            held = {name: outputs.pop(output) for output, name in self._carry.items()}
+            for name in self._lent:
+                held[name] = held[name] if type(held[name]) is Lent else Lent(held[name])
+            self._held = held
             return outputs
 
     def reset(self) -> None:
@@ -58,6 +64,9 @@ class Stream:
         with self._lock:
             held = dict(self._held)
             for name, array in self._held.items():
+                if type(array) is Lent:
+                    held[name] = array.cut(positions)
+                    continue
                 for axis in self._growing[name]:
                     held[name] = array[(slice(None),) * axis + (slice(positions),)]
             self._held = held

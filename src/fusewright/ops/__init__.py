@@ -4,6 +4,7 @@ from fusewright.ops import (  # noqa: F401
     attention,
     batch_norm,
     blockwise,
+    cache,
     control,
     delegated,
     draws,

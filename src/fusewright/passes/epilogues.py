@@ -37,9 +37,9 @@ def _fuse_epilogues(graph: Graph, context: Context) -> Graph:
     order = {node: position for position, node in enumerate(graph.nodes)}
     candidates = (node for node in graph.nodes if node.op.formula or node.op.name == "Reshape")
     free = set(filter(context.can_fuse, candidates))
-    groups = []
+    fusion, groups = context.fusion, []
     for node in reversed(graph.nodes):
-        if context.fusion.is_anchor(node) and context.can_fuse(node):
+        if fusion.is_anchor(node) and fusion.finishes(node) and context.can_fuse(node):
             groups.append(_epilogue(graph, node, order, free))
             free.difference_update(groups[-1])
     context.fired["fuse_epilogues.epilogue"] += sum(len(nodes) > 1 for nodes in groups)

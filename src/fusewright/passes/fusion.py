@@ -74,6 +74,10 @@ class Fusion:
         """Whether `node` can take in the nodes around it."""
         return node.op.family is not None
 
+    def finishes(self, anchor: Node) -> bool:
+        """Whether `anchor` can apply elementwise nodes to its result as it stores it."""
+        return anchor.op.name != "write_cache"
+
     def loads(self, anchor: Node, position: int, node: Node) -> bool:
         """Whether `anchor` can compute `node` as it loads its operand at `position`."""
         return _BY_FAMILY.get(anchor.op.family, loads_anything)(anchor, position, node)

@@ -19,6 +19,12 @@ MAX_MOVES = 12
 MAX_READS = 8
 """How many different elements of one tensor a group may need for each element of its result."""
 
+SPREAD, MOST_STEPS = 8, 12
+_QUICK = frozenset(
+    {"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal", "And", "Or", "Not", "Where"}
+    | {"Add", "Sub", "Mul", "Cast", "Reshape", "Expand", "Slice"}
+)
+
 Path = tuple[tuple[Node, int], ...]
 """The data movement between a value and the element that a group is computing."""
 
@@ -45,7 +51,12 @@ class _GrowingGroup:
             self.paths.setdefault(value, set()).add(((node, position),))
             self.operands.setdefault(value, set()).add(position)
 
-    def accepts(self, node: Node, fusion: Fusion) -> bool:
+    def masks_with(self, value: Value) -> bool:
+        """Whether the group is an attention, and `value` only goes into its scores."""
+        attends = self.anchor is not None and self.anchor.op.family == "attention"
+        return attends and min(self.operands.get(value) or [0]) > 2
+
+    def accepts(self, node: Node, fusion: Fusion, *, cheap: bool) -> bool:
         value, anchor = node.output, self.anchor
         if len(self.nodes) >= MAX_NODES:
             return False
@@ -59,7 +70,7 @@ class _GrowingGroup:
         reread = (
             not dims.proves_at_most(self.results[0].size, value.size) and value.size not in sizes
         )
-        return len(self.paths[value]) == 1 and not (reread and _is_costly(node))
+        return len(self.paths[value]) == 1 and (cheap or not (reread and _is_costly(node)))
 
     def absorb(self, node: Node) -> None:
         self.nodes.append(node)
@@ -79,6 +90,19 @@ def _is_view(node: Node) -> bool:
     return node.op.name in views or is_widening(node)
 
 
+def _spread_out(graph: Graph, context: Context) -> set[Node]:
+    """The nodes that quickly make a large tensor of far smaller ones, as those of a mask do."""
+    found: dict[Value, int] = {}
+    for node in graph.nodes:
+        if node.op.name in _QUICK and node.output.rank > 1:
+            size = context.estimate(node.output.size)
+            large = [x for x in node.inputs if SPREAD * context.estimate(x.size) > size]
+            steps = bool(node.op.formula) + sum(found.get(x, MOST_STEPS + 1) for x in large)
+            if steps <= MOST_STEPS:
+                found[node.output] = steps
+    return {value.node for value in found if value.node}
+
+
 def _seed(nodes: Sequence[Node]) -> _GrowingGroup:
     group = _GrowingGroup(list(reversed(nodes)), list(nodes[-1].outputs))
     group.paths[nodes[-1].output] = {()}
@@ -94,6 +118,8 @@ def _fuse_elementwise(graph: Graph, context: Context) -> Graph:
     graph, opened = open_groups(graph)
     order = {node: position for position, node in enumerate(graph.nodes)}
     groups = [_seed(nodes) for nodes in opened]
+    attends = any(node.op.family == "attention" for node in graph.nodes)
+    spread = _spread_out(graph, context) if attends else set()
     homes: dict[Node | None, list[_GrowingGroup]] = {
         n: [group] for group in groups for n in group.nodes
     }
@@ -110,9 +136,10 @@ def _fuse_elementwise(graph: Graph, context: Context) -> Graph:
         elif is_pointwise(node):
             users = graph.users[node.output]
             readers = list(dict.fromkeys(group for user in users for group in homes.get(user, ())))
-            takers = [group for group in readers if group.accepts(node, context.fusion)]
+            mask = node in spread and all(group.masks_with(node.output) for group in readers)
+            takers = [group for group in readers if group.accepts(node, context.fusion, cheap=mask)]
             complete = takers == readers and all(user in homes for user in users)
-            if complete and (len(takers) == 1 or _is_view(node)):
+            if complete and (len(takers) == 1 or mask or _is_view(node)):
                 homes[node] = takers
             elif exporter := _exporter(node, users, takers, order, context.fusion):
                 exporter.results.append(node.output)

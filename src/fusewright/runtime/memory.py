@@ -15,6 +15,7 @@ from fusewright.ir.op import Array
 
 ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
+_POINTER_AT, _OBJECT_HEAD = ctypes.c_size_t.from_address, object.__basicsize__
 
 
 def _is_large(size: int) -> bool:
@@ -30,21 +31,27 @@ def allocate_with_room(size: int) -> Array:
     return allocate(size)
 
 
-def allocate(size: int) -> Array:
-    """Zeroed, aligned bytes. Large blocks ask for huge pages, which fault in far faster."""
-    large = _is_large(size)
-    alignment = _HUGE_PAGE if large else ALIGNMENT
+def allocate(size: int, *, sparse: bool = False) -> Array:
+    """Zeroed, aligned bytes. Large blocks ask for huge pages, which fault in far faster, unless
+    they are `sparse` and much of them may never be touched."""
+    large = _is_large(size * 16 if sparse else size)
+    alignment = _HUGE_PAGE if large and not sparse else ALIGNMENT
     try:
         if large:
             pages = mmap.mmap(-1, size + 2 * alignment, flags=mmap.MAP_PRIVATE)
             with contextlib.suppress(OSError):
-                pages.madvise(mmap.MADV_HUGEPAGE)
+                pages.madvise(mmap.MADV_NOHUGEPAGE if sparse else mmap.MADV_HUGEPAGE)
             block = np.frombuffer(pages, np.uint8)
         else:
             block = np.zeros(size + alignment, np.uint8)
     except (MemoryError, OSError, OverflowError, ValueError):
         raise out_of_memory(size) from None
     return block[-block.ctypes.data % alignment :][:size]
+
+
+def address_of(array: Array) -> int:
+    """`array.ctypes.data` at a tenth of the cost. In NumPy's ABI it follows the object's head."""
+    return _POINTER_AT(id(array) + _OBJECT_HEAD).value
 
 
 def bytes_at(address: int, size: int) -> Array:

@@ -118,6 +118,18 @@ class Runner:
             self._spent[last_read[value]] += [value] if value.data is None else []
         fresh = {value for stage in self._stages if stage.region for value in stage.outputs}
         self._results = [(v, v in fresh and v not in results[:i]) for i, v in enumerate(results)]
+        axes = ((i, axis, n) for i, x in enumerate(graph.inputs) for axis, n in enumerate(x.shape))
+        self._axes = {atom: (i, axis) for i, axis, n in axes if (atom := dims.symbol_in(n))}
+        names = {value: name for name, value in graph.outputs.items()}
+        self.lendable = {
+            past.name: names[present]
+            for part in schedule.stages
+            if isinstance(part, Region)
+            for past, present in ((part.inputs[i], part.outputs[o]) for i, o in part.caches)
+            if past in graph.inputs and len(graph.users[past]) == 1
+            if results.count(present) == 1 and present not in last_read
+        }
+        """The inputs that may be `Lent`, each with the output that may then be too."""
 
     def __call__(
         self,
@@ -125,7 +137,8 @@ class Runner:
         outer: Mapping[Atom, int] | None = None,
         timings: list[Timing] | None = None,
     ) -> list[Any]:
-        sizes = input_sizes(self.graph, inputs, outer)
+        sizes = {atom: inputs[i].shape[axis] for atom, (i, axis) in self._axes.items()}
+        sizes = {**outer, **sizes} if outer else sizes
         if self._guards:
             self._guards(sizes)
         values = dict(zip(self.graph.inputs, inputs, strict=True))

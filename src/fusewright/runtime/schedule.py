@@ -31,6 +31,8 @@ class Region:
     outputs: tuple[Value, ...]
     kernels: tuple[KernelInfo, ...]
     """A branch or a loop counts as one. Only the last can define symbols."""
+    caches: tuple[tuple[int, int], ...] = ()
+    """The inputs that may be `Lent`, each with the output that it then grows into."""
 
 
 @dataclass(frozen=True)

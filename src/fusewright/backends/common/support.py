@@ -73,8 +73,10 @@ class Support(Fusion):
         return dtype.name in self._kernels["attention"].dtypes
 
     def is_anchor(self, node: Node) -> bool:
-        record = self._kernels.get(node.op.name)
-        return bool(node.op.family and record and record.finishes)
+        return bool(node.op.family and node.op.name in self._kernels)
+
+    def finishes(self, anchor: Node) -> bool:
+        return self._kernels[anchor.op.name].finishes
 
     def loads(self, anchor: Node, position: int, node: Node) -> bool:
         return self._kernels[anchor.op.name].loads(anchor, position, node)

@@ -9,7 +9,8 @@ from typing import Protocol
 
 from fusewright.backends.common.precision import half_precision
 from fusewright.backends.common.storage import Storage
-from fusewright.backends.cpu.calling import Base
+from fusewright.backends.cpu.caches import find_caches
+from fusewright.backends.cpu.calling import PAST_ROOM, ROOM, Base
 from fusewright.backends.cpu.codegen.vector import F16
 from fusewright.backends.cpu.kernels import KERNELS
 from fusewright.backends.cpu.layout import Guarded, Launch, Place
@@ -81,6 +82,8 @@ class Block:
         writer: KernelWriter,
         context: Context,
         control: Callable[[Node, Callable[[Stretch], Block]], Control],
+        *,
+        outermost: bool = False,
     ) -> None:
         _, self.nodes, self.exported = stretch
         self.estimate, whole = context.estimate, stretch.whole
@@ -89,10 +92,12 @@ class Block:
         self.half = half_precision(
             self.storage, whole, KERNELS, F16 if context.precision == "fp16" else None
         )
+        self.caches = find_caches(self.storage, self.nodes, self.exported) if outermost else {}
+        rooms = dict.fromkeys(self.caches, PAST_ROOM) | dict.fromkeys(self.caches.values(), ROOM)
         self.steps: list[Written | Control] = [
             control(node, lambda inner: Block(inner, writer, context, control))
             if is_control(node)
-            else writer.write(node, self.pitch, self.stored)
+            else writer.write(node, self.pitch, self.stored, rooms)
             for node in self.storage.work
             if node.defines or any(value.size != 0 for value in node.outputs)
         ]

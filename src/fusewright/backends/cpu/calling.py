@@ -17,6 +17,13 @@ from fusewright.ir import dims
 THREADS = dims.symbol("\0threads", 1, 1 << 16)
 """The number of threads. It may steer how work is split, and never the order of a sum."""
 
+LENT = dims.symbol("\0lent", 0, 1)
+"""Whether the region's caches grow in place."""
+PAST_ROOM, ROOM = dims.symbol("\0past room"), dims.symbol("\0room")
+"""For how many positions each head of a cache has room, on its way in and on its way out."""
+CALL_SYMBOLS = [atom for size in (LENT, PAST_ROOM, ROOM) for atom in size.symbols]
+"""Their values come from the call itself, and not from the shapes of its tensors."""
+
 LAUNCH_HEADER = 3
 LINE = 16
 """Cells that different threads write lie this far apart."""
@@ -50,6 +57,10 @@ class Status(IntEnum):
     """The rows that the results of a loop of unknown length have so far."""
     ROUNDS = 7
     """How many rounds the loop had that ended last."""
+    SCRATCH = 8
+    """That of the first thread, where the tasks of a launch can leave results for each other."""
+    ARRIVED = 9
+    """How many of them have done so."""
 
 
 class Counter(IntEnum):

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from fusewright.backends.cpu.block import Block, Table
 from fusewright.backends.cpu.calling import Base
 from fusewright.backends.cpu.codegen.linking import link
-from fusewright.backends.cpu.codegen.object_code import Module
 from fusewright.backends.cpu.control import control_step
 from fusewright.backends.cpu.kernels.dispatch import dispatcher_code
 from fusewright.backends.cpu.layout import Layout, Place
@@ -25,10 +25,10 @@ def compile_regions(
     stretches: Sequence[Stretch], weights: Array, target: Target, context: Context
 ) -> list[Region]:
     """They share one image of code, in which each distinct kernel stands once."""
-    writer = KernelWriter(Module(target), context.estimate)
-    blocks = [Block(stretch, writer, context, control_step) for stretch in stretches]
-    routines = (make() for make in writer.routines.values())
-    kernels = link([writer.module.object_code(), *routines])
+    with ThreadPoolExecutor(1, "fusewright compile") as background:
+        writer = KernelWriter(target, context.estimate, background)
+        blocks = [Block(each, writer, context, control_step, outermost=True) for each in stretches]
+        kernels = link(writer.objects())
     return [region_of(block, kernels, dispatcher_code(target.arch), weights) for block in blocks]
 
 
@@ -41,6 +41,9 @@ def region_of(block: Block, kernels: Code, dispatcher: Code, weights: Array) -> 
     fixed = len(block.exported) - growing
     outputs = tuple((v.dtype, v.shape[i >= fixed :]) for i, v in enumerate(block.exported))
     parts = tuple(table.launches), tuple(table.slots), table.bases, outputs
-    layout = Layout(*parts, block.work, tuple(table.guarded), growing)
+    used = (pair for pair in block.caches.items() if pair[0] in inputs)
+    caches = tuple((inputs.index(past), block.exported.index(present)) for past, present in used)
+    layout = Layout(*parts, block.work, tuple(table.guarded), growing, caches)
     code = RegionCode(kernels, dispatcher, layout, weights)
-    return Region(code, inputs, tuple(block.exported), tuple(step.info for step in block.steps))
+    infos = tuple(step.info for step in block.steps)
+    return Region(code, inputs, tuple(block.exported), infos, caches)

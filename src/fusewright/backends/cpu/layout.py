@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from fusewright.backends.cpu.calling import THREADS, wrapped
+from fusewright.backends.cpu.calling import CALL_SYMBOLS, THREADS, wrapped
 from fusewright.ir import dims
 from fusewright.ir.dims import Atom, Shape, Size
 from fusewright.ir.evaluation import evaluator
@@ -77,6 +77,7 @@ class Layout:
     growing: int = 0
     """So many of the last outputs have a row for each round of a final loop. Their shapes here are
     those of a row."""
+    caches: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -125,18 +126,24 @@ class Planner:
 
         self.cells, self.slots = np.array(refer(cells), np.intp), refer(layout.slots)
         self.scratch = refer([launch.scratch_bytes for launch in layout.launches])
-        self.outputs = [(dtype, refer(shape)) for dtype, shape in layout.outputs]
+        types: dict[tuple[DType, Shape], int] = {}
+        self.outputs = [types.setdefault(output, len(types)) for output in layout.outputs]
+        self.types = [(dtype, refer(shape)) for dtype, shape in types]
         (self.work,) = refer([layout.work])
         self.guarded = [
             (body, checks := GuardSet(body.guards), refer([atom.dim for atom in checks.symbols]))
             for body in layout.guarded
         ]
         self.results = [refer(body.results) for body in layout.guarded]
-        self.symbols: list[Atom] = sorted(dims.symbols_of(numbers) - THREADS.symbols)
-        self.evaluate = evaluator([*self.symbols, *THREADS.symbols], list(numbers))
+        own = [*THREADS.symbols, *CALL_SYMBOLS]
+        self.symbols: list[Atom] = sorted(dims.symbols_of(numbers).difference(own))
+        self.evaluate = evaluator([*self.symbols, *own], list(numbers))
+        lengths = [layout.outputs[output][1][-2] for _, output in layout.caches[:1]]
+        self.cache_length = evaluator(self.symbols, lengths)
 
-    def plan(self, sizes: tuple[int, ...]) -> Plan:
-        values = self.evaluate((*sizes, self.threads))
+    def plan(self, sizes: tuple[int, ...], caching: tuple[int, int, int] = (0, 0, 0)) -> Plan:
+        """`caching` has the values of `CALL_SYMBOLS`."""
+        values = self.evaluate((*sizes, self.threads, *caching))
         slots, scratch = ([values[n] for n in part] for part in (self.slots, self.scratch))
         refusals: dict[int, Callable[[], Exception]] = {}
         for (body, checks, symbols), results in zip(self.guarded, self.results, strict=True):
@@ -162,9 +169,10 @@ class Planner:
         table[self.in_slot[0]] += np.array(offsets, np.int64)[self.in_slot[1]]
         for launch in refusals:
             table[self.starts[launch] :][:2] = self._stop, 1
-        outputs = []
-        for dtype, numbers in self.outputs:
+        types = []
+        for dtype, numbers in self.types:
             shape = tuple([values[number] for number in numbers])
-            outputs.append((shape, dtype, dtype.itemsize * math.prod(shape)))
+            types.append((shape, dtype, dtype.itemsize * math.prod(shape)))
+        outputs = [types[number] for number in self.outputs]
         arena, most = (dims.round_up(n, PAGE) for n in (offsets[-1], max(scratch, default=0)))
         return Plan(table, table.ctypes.data, arena, most, outputs, values[self.work], refusals)

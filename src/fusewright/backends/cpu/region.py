@@ -9,6 +9,7 @@ import itertools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -18,9 +19,11 @@ from fusewright.backends.cpu.loader import Code, mapped
 from fusewright.backends.cpu.pool import POOL
 from fusewright.errors import InputError
 from fusewright.ir.limits import LimitError
-from fusewright.ir.op import Array, DType
+from fusewright.ir.op import Array
 from fusewright.runtime.interrupts import call_interruptibly, can_be_interrupted
-from fusewright.runtime.memory import ALIGNMENT, allocate, allocate_with_room, out_of_memory
+from fusewright.runtime.lending import Lent, room_for
+from fusewright.runtime.memory import address_of, allocate, allocate_with_room
+from fusewright.runtime.results import Results
 from fusewright.runtime.schedule import SHAPES_KEPT, BadIndexError
 
 WARM_BYTES = 1 << 28
@@ -46,6 +49,7 @@ class _Workspace:
     def __init__(self, bases: int, weights: Array) -> None:
         self.status = (ctypes.c_int64 * len(Status))()
         self.bases = (ctypes.c_void_p * bases)(ctypes.addressof(self.status), weights.ctypes.data)
+        self.results = Results()
         self.reserve(0)
 
     def reserve(self, size: int) -> None:
@@ -54,8 +58,10 @@ class _Workspace:
         self.size, self.address = len(self.memory), self.memory.ctypes.data
         self.bases[Base.ARENA] = self.address
 
-    def point_at(self, arrays: Sequence[Array]) -> None:
-        self.bases[_EXTERNAL : _EXTERNAL + len(arrays)] = [array.ctypes.data for array in arrays]
+    def point_at(self, tensors: Sequence[Any]) -> None:
+        self.bases[_EXTERNAL : _EXTERNAL + len(tensors)] = [
+            address_of(x.buffer if type(x) is Lent else x) for x in tensors
+        ]
 
 
 _EXTERNAL, _STOPPED_BY, _BUDGET = int(Base.EXTERNAL), int(Status.STOPPED_BY), int(Status.BUDGET)
@@ -71,15 +77,21 @@ class CpuRegion:
         self._planner = Planner(layout, POOL.addresses | self._mapped.addresses, threads)
         self.symbols, self._starts = self._planner.symbols, self._planner.starts
         self._plan = functools.lru_cache(SHAPES_KEPT)(self._planner.plan)
+        self._caches = {output: past for past, output in layout.caches}
         self._workspaces: list[_Workspace] = []
         POOL.give_back(threads, POOL.borrow(threads))
 
     def __call__(
-        self, inputs: Sequence[Array], sizes: tuple[int, ...], seconds: list[float] | None = None
-    ) -> list[Array]:
-        plan, growing = self._plan(sizes), self.layout.growing
-        work = self._workspace(plan)
-        tensors = [*inputs, *itertools.starmap(_new_array, plan.outputs)]
+        self, inputs: Sequence[Any], sizes: tuple[int, ...], seconds: list[float] | None = None
+    ) -> list[Any]:
+        tensors, growing = list(inputs), self.layout.growing
+        caching = self._caching(tensors, sizes) if self._caches else (0, 0, 0)
+        plan = self._plan(sizes, caching)
+        work, lent = self._workspace(plan), self._caches if caching[0] else {}
+        tensors += [
+            Lent(tensors[lent[i]].buffer, kind[0]) if i in lent else work.results.new(i, *kind)
+            for i, kind in enumerate(plan.outputs)
+        ]
         if growing:
             row_bytes = sum(size for *_, size in plan.outputs[-growing:])
             self._grow(plan, work, tensors, 0, 1 + FIRST_ROOM // (1 + row_bytes))
@@ -96,6 +108,20 @@ class CpuRegion:
             tensors[-growing:] = [x[: work.status[Status.ROUNDS]] for x in tensors[-growing:]]
         self._workspaces.append(work)
         return tensors[len(inputs) :]
+
+    def _caching(self, inputs: list[Any], sizes: tuple[int, ...]) -> tuple[int, int, int]:
+        """The values of `CALL_SYMBOLS`. The caches among `inputs` are made to suit them."""
+        (length,), places = self._planner.cache_length(sizes), self._caches.values()
+        rooms = {inputs[i].buffer.shape[-2] if type(inputs[i]) is Lent else None for i in places}
+        if None in rooms:
+            for i in places:
+                inputs[i] = np.require(inputs[i], requirements="CA")
+            return 0, inputs[i].shape[-2], length
+        if len(rooms) > 1 or (room := rooms.pop() or 0) < length:
+            room = room_for(length)
+            for i in places:
+                inputs[i] = inputs[i].with_room(room)
+        return 1, room, room
 
     def warm_up(self, sizes: tuple[int, ...]) -> None:
         """Take the page faults of a first run at `sizes` now, within reason."""
@@ -144,7 +170,10 @@ class CpuRegion:
     ) -> None:
         for place in range(-self.layout.growing, 0):
             shape, dtype, size = plan.outputs[place]
-            old, tensors[place] = tensors[place], _new_array((rows, *shape), dtype, rows * size)
+            old, tensors[place] = (
+                tensors[place],
+                work.results.new(place, (rows, *shape), dtype, rows * size),
+            )
             if kept:
                 tensors[place][:kept] = old
         work.status[Status.ROOM] = rows
@@ -174,14 +203,3 @@ class CpuRegion:
         """No further launch begins, and the tasks that are left find nothing to do."""
         work.status[_STOPPED_BY] = 1
         table[self._starts[:-1]] = POOL.addresses["nothing"]
-
-
-def _new_array(shape: tuple[int, ...], dtype: DType, size: int) -> Array:
-    """A large result is aligned, so that no vector store straddles two cache lines."""
-    try:
-        if size < PAGE:
-            return np.empty(shape, dtype)
-        raw = np.empty(size + ALIGNMENT, np.uint8)
-    except (MemoryError, ValueError):
-        raise out_of_memory(size) from None
-    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 
 from fusewright.backends.cpu import kernels
 from fusewright.backends.cpu.codegen.object_code import Module
 from fusewright.backends.cpu.kernels.kernel import Kernel
 from fusewright.backends.cpu.kernels.record import KERNELS
+from fusewright.backends.cpu.targets import Target
 from fusewright.ir.dims import Size
 from fusewright.ir.graph import Graph, Node, Value, identity
 from fusewright.ir.op import DType
 from fusewright.runtime.schedule import KernelInfo
 
+BATCH_LENGTH = 100_000
+"""So many letters of LLVM IR take about a tenth of a second to compile."""
 WORK_PER_ELEMENT = 100
 """What making an element may cost, in operations of a matrix product."""
 
@@ -34,17 +38,31 @@ class Written:
 
 
 class KernelWriter:
-    """Adds kernels to `module`, and notes the `routines` that they call."""
+    """Writes kernels, while `background` compiles the earlier ones and the routines they call."""
 
-    def __init__(self, module: Module, estimate: Callable[[Size], int]) -> None:
-        self.module, self._estimate = module, estimate
-        self.routines: dict[str, Callable[[], bytes]] = {}
+    def __init__(
+        self, target: Target, estimate: Callable[[Size], int], background: Executor
+    ) -> None:
+        self.module, self._estimate, self._background = Module(target), estimate, background
+        self._objects: dict[object, Future[bytes]] = {}
         self._first: dict[Hashable, tuple[str, Kernel, list[Value]]] = {}
 
+    def _hand_over(self) -> None:
+        full, self.module = self.module, Module(self.module.target, self.module)
+        self._objects[full] = self._background.submit(full.object_code)
+
+    def objects(self) -> list[bytes]:
+        self._hand_over()
+        return [future.result() for future in self._objects.values()]
+
     def write(
-        self, node: Node, pitch_of: Callable[[Value], Size], stored_as: Callable[[Value], DType]
+        self,
+        node: Node,
+        pitch_of: Callable[[Value], Size],
+        stored_as: Callable[[Value], DType],
+        rooms: Mapping[Value, Size],
     ) -> Written:
-        """`pitch_of` and `stored_as` tell how the region keeps a tensor in memory."""
+        """The other arguments tell how the region keeps a tensor in memory."""
         parts, results = KERNELS.opened(node)
         outer = dict(zip(results, node.outputs, strict=True))
 
@@ -54,13 +72,19 @@ class KernelWriter:
         def stored(value: Value) -> DType:
             return stored_as(outer.get(value, value))
 
+        def room(value: Value) -> Size | None:
+            return rooms.get(outer.get(value, value))
+
         structure, values = _structure(parts, results)
-        key = structure, tuple([(pitch(value), stored(value)) for value in values])
+        key = structure, tuple([(pitch(value), stored(value), room(value)) for value in values])
         if key not in self._first:
-            k = Kernel(self.module.target, parts, results, self._estimate, pitch, stored)
+            k = Kernel(self.module.target, parts, results, self._estimate, pitch, stored, room)
             kernels.generate(k)
-            self.routines |= k.routines
             self._first[key] = self.module.add(k), k, values
+            for name in (name for name in k.routines if name not in self._objects):
+                self._objects[name] = self._background.submit(k.routines[name])
+            if self.module.length > BATCH_LENGTH:
+                self._hand_over()
         symbol, k, theirs = self._first[key]
         own = dict(zip(theirs, values, strict=True))
         tensors = {other: outer.get(value, value) for other, value in own.items()}

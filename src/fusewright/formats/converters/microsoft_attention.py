@@ -196,15 +196,7 @@ def _rotary_embedding(
 
 
 def _cached(b: Importer, past: Value | None, new: Value, start: Value, length: Size) -> Value:
-    """A cache of `length` tokens: the past up to each row's `start`, the new ones, then zeros."""
-    offset = b.Sub(compose.positions(b, length, 2, 4), compose.along(b, start, 0, 4))
-    shape = (*new.shape[:2], length, new.shape[3])
-    source = compose.broadcast_to(b, b.Min(b.Max(offset, 0), new.shape[2]), shape)
-    fresh = b.GatherElements(compose.pad(b, new, [0] * 4, [0, 0, 1, 0]), source, axis=2)
-    if past is None:
-        return fresh
-    old = compose.pad(b, past, [0] * 4, [0, 0, length - past.shape[2], 0])
-    return b.Where(b.Less(offset, 0), old, fresh)
+    return b.write_cache(past or compose.narrow(b, new, 2, 0, 0), new, start, length=length)
 
 
 def _given_positions(b: Importer, ids: Value, total: Value, shape: Sequence[Size]) -> Value:
@@ -276,9 +268,11 @@ def _group_query_attention(
             )
             for x in (q, k)
         )
-    length = dims.maximum(b.length(total), past_key.shape[2] if past_key else 0)
-    present = [_cached(b, *pair, start, length) for pair in ((past_key, k), (past_value, v))]
-    k, v = (compose.repeat(b, x, [1, num_heads // kv_num_heads, 1, 1]) for x in present)
+    length = b.length(total)
+    room = dims.maximum(length, past_key.shape[2] if past_key else 0)
+    present = [_cached(b, *pair, start, room) for pair in ((past_key, k), (past_value, v))]
+    filled = (compose.narrow(b, x, 2, 0, length) for x in present)
+    k, v = (compose.repeat(b, x, [1, num_heads // kv_num_heads, 1, 1]) for x in filled)
     scores = _scores(b, q, k, scale)
     if softcap:
         scores = b.Mul(b.Tanh(b.Div(scores, softcap)), softcap)

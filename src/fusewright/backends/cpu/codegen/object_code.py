@@ -40,8 +40,10 @@ def _machine(arch: str, features: tuple[str, ...]) -> Any:
 class Module:
     """Functions that are compiled together. Identical ones are kept once."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, earlier: Module | None = None) -> None:
+        """What an `earlier` module has is not added again, so the two must be linked."""
         self.target = target
+        self._all: dict[str, str] = earlier._all if earlier else {}
         self._names: dict[str, str] = {}
         self._declarations: dict[str, None] = {}
 
@@ -49,10 +51,16 @@ class Module:
     def names(self) -> list[str]:
         return list(self._names.values())
 
+    @property
+    def length(self) -> int:
+        return sum(map(len, self._names))
+
     def add(self, function: Function, name: str | None = None) -> str:
         """Add a function and return its symbol. No name from a model is ever used for that."""
         self._declarations |= function.declarations
-        return self._names.setdefault(function.text("NAME"), name or f"kernel{len(self._names)}")
+        if (text := function.text("NAME")) not in self._all:
+            self._all[text] = self._names[text] = name or f"kernel{len(self._all)}"
+        return self._all[text]
 
     def text(self) -> str:
         defined = tuple(f"declare void @{name}(" for name in self.names)

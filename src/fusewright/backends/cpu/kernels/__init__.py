@@ -5,6 +5,8 @@ Importing this package registers the record of each.
 
 from fusewright.backends.cpu.kernels import (  # noqa: F401
     attention,
+    blockwise,
+    cache,
     chain,
     convolution,
     elementwise,

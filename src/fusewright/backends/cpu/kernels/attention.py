@@ -8,34 +8,27 @@ in scratch.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from fusewright.backends.cpu.calling import THREADS
 from fusewright.backends.cpu.codegen import vector_math
 from fusewright.backends.cpu.codegen.memory import Pointer
 from fusewright.backends.cpu.codegen.vector import F32, I64, Vec, transposed, where
-from fusewright.backends.cpu.kernels.elements import element, finish, is_contiguous, row_index
+from fusewright.backends.cpu.kernels.decoding import FEW_QUERIES, FewQueries
+from fusewright.backends.cpu.kernels.elements import element, is_contiguous, row_index
+from fusewright.backends.cpu.kernels.heads import Heads
 from fusewright.backends.cpu.kernels.kernel import Kernel, Span
 from fusewright.backends.cpu.kernels.record import kernel
 from fusewright.backends.cpu.kernels.rows import larger, masked, row_sum
 from fusewright.backends.cpu.kernels.tile import Tile
 from fusewright.ir import dims
 from fusewright.ir.dims import Size
-from fusewright.ir.expr import Index, broadcast_index, flatten, unflatten
-from fusewright.ir.graph import Clone, Graph, Node, Value
+from fusewright.ir.expr import Index
+from fusewright.ir.graph import Node, Value
 
 BLOCK_ROWS = 30
 TASK_ROWS = 32 * BLOCK_ROWS
 """Ctrl-C takes effect between tasks, so a long head must be several."""
-
-
-def _inline_scores(k: Kernel) -> tuple[Value, Value]:
-    """Make the score nodes part of the kernel. Returns the raw product and the softmax's input."""
-    scores: Graph = k.anchor.attrs["scores"]
-    product, clone = scores.inputs[0], Clone()
-    (logits,) = clone.inline(scores, [product, *k.anchor.inputs[3:]])
-    k.pointwise.update(clone.nodes)
-    return product, logits
 
 
 def _pack_keys(k: Kernel, keys: Value, head: Index, panels: Pointer, tile: Tile) -> None:
@@ -75,17 +68,28 @@ def _pack_values(k: Kernel, values: Value, head: Index, panels: Pointer, tile: T
 
 
 class Attention:
-    block_rows = BLOCK_ROWS
+    block_rows, skips = BLOCK_ROWS, True
 
-    def __init__(self, k: Kernel) -> None:
-        self.k, self.attrs = k, k.anchor.attrs
-        self.q, self.keys, self.values = k.anchor.inputs[:3]
-        self.product, self.logits = _inline_scores(k)
-        *batch_shape, self.queries, self.length = self.product.shape
-        self.depth, self.columns = self.q.shape[-1], self.values.shape[-1]
+    def __init__(self, h: Heads) -> None:
+        self.h, self.k, self.attrs = h, (k := h.k), h.attrs
+        self.q, self.keys, self.values, self.product, self.logits = (
+            h.q,
+            h.keys,
+            h.values,
+            h.product,
+            h.logits,
+        )
+        self.queries, self.length, self.depth, self.columns = (
+            h.queries,
+            h.length,
+            h.depth,
+            h.columns,
+        )
+        self.seen = h.length
+        """The keys that a block of queries must look at."""
         self.score_tiles = Tile.choices(k.target, F32)
         self.mix_tile = Tile.best(k.target, F32, k.estimate(self.columns))
-        self.lanes, batches = k.target.lanes, dims.prod(batch_shape)
+        self.lanes, batches = h.lanes, h.batches
 
         # Each task packs its head's keys anew, so split a head only as far as the threads need.
         wanted = dims.ceildiv(4 * THREADS - 3, dims.maximum(batches, 1))
@@ -106,9 +110,7 @@ class Attention:
         self.query_rows, self.score_rows = (k.scratch(I64, self.block_rows) for _ in "qs")
 
     def head(self, operand: Value, of: Value) -> Index:
-        """This task's batch index into `operand`, whose batch axes broadcast to those of `of`."""
-        shape = of.shape[:-2]
-        return broadcast_index(unflatten(self.batch, shape), shape, operand.shape[:-2])
+        return self.h.head(operand, of, self.batch)
 
     def runs(self, rows: Size, most: int) -> Iterator[tuple[Size, Size]]:
         for _, start, count in self.k.shares(rows, self.k.settle(dims.ceildiv(rows, most))):
@@ -122,16 +124,49 @@ class Attention:
             (self.query_rows + r).store_pointer(self.staged + r * self.deep)
             (self.score_rows + r).store_pointer(self.scores + r * self.pitch)
         self.prepare()
+        finite = self.all_finite() if self.skips and self.h.hides_keys() else None
         start, count = k.share(self.queries, self.parts, self.part)
         for offset, rows in self.runs(count, self.block_rows):
             first_row = self.batch * self.queries + start + offset
             self.stage_queries(start + offset, rows)
+            self.seen = self.length if finite is None else self.visible(first_row, rows, finite)
             self.score(rows)
             self.weigh(first_row, rows)
             self.mix_all(first_row, rows)
 
     def prepare(self) -> None:
         """Any further work on a head's keys and values, once they are packed."""
+
+    def all_finite(self) -> Vec:
+        """Whether the head's keys and values are. A NaN among them shows even if hidden."""
+        k, probe = self.k, self.k.variable(self.k.constant(0, F32, self.lanes))
+        sides = (
+            (self.keys, self.product, self.depth, -1),
+            (self.values, self.logits, self.columns, 1),
+        )
+        for operand, of, width, order in sides:
+            with k.loop(self.length) as key:
+                for span in k.spans(width, lanes=self.lanes):
+                    at = (key, span.position)[::order]
+                    value = element(k, operand, (*self.head(operand, of), *at), span)
+                    probe.set(probe.get() + masked(span, value, 0) * 0)
+        return ~(probe.get() != 0).any()
+
+    def visible(self, first_row: Size, rows: Size, finite: Vec) -> Size:
+        """The keys up to the last vector of them that is not hidden from all these rows."""
+        k, lanes = self.k, self.lanes
+        end, zero = k.variable(k.index(self.length)), k.constant(0, F32, lanes)
+        with k.when(finite), k.forever() as leave_if:
+            leave_if(end.get() <= lanes)
+            start = k.name((end.get() - 1) & -lanes, 0, dims.MAX_SIZE)
+            span, shown = k.span(start, lanes, self.length - start), k.variable(zero != 0)
+            with k.loop(rows) as r:
+                at = row_index(self.logits, first_row + r, span.position)
+                logits = element(k, self.logits, at, span, {self.product: zero})
+                shown.set(shown.get() | (masked(span, logits, -math.inf) != -math.inf))
+            leave_if(shown.get().any())
+            end.set(k.index(start))
+        return k.name(end.get(), 0, dims.MAX_SIZE)
 
     def stage_queries(self, first_query: Size, rows: Size) -> None:
         k = self.k
@@ -143,12 +178,18 @@ class Attention:
     def score(self, rows: Size) -> None:
         k, wide = self.k, self.score_tiles[-1]
         whole = self.length // wide.width
-        with k.loop(whole, step=wide.width) as first_key:
+        with k.loop(
+            dims.minimum(whole, dims.ceildiv(self.seen, wide.width))
+            if self.seen != self.length
+            else whole,
+            step=wide.width,
+        ) as first_key:
             self.score_panel(wide, first_key, rows)
         left_over = dims.ceildiv(self.length % wide.width, self.lanes)
         low, high = dims.bounds(left_over)
-        for vectors in k.cases(left_over, range(max(low, 1), min(high, wide.vectors) + 1)):
-            self.score_panel(self.score_tiles[vectors - 1], whole * wide.width, rows)
+        with k.when(k.less(whole * wide.width, self.seen)):
+            for vectors in k.cases(left_over, range(max(low, 1), min(high, wide.vectors) + 1)):
+                self.score_panel(self.score_tiles[vectors - 1], whole * wide.width, rows)
 
     def score_panel(self, tile: Tile, first_key: Size, rows: Size) -> None:
         panel = self.key_panels + first_key * self.deep
@@ -166,7 +207,7 @@ class Attention:
         k, lanes = self.k, self.lanes
         with k.loop(rows) as r:
             row, best = self.scores + r * self.pitch, k.variable(k.constant(-math.inf, F32, lanes))
-            for span in k.spans(self.length, lanes=lanes):
+            for span in k.spans(self.seen, lanes=lanes):
                 at, raw = row_index(self.logits, first_row + r, span.position), row + span.start
                 value = element(k, self.logits, at, span, {self.product: raw.load(lanes)})
                 raw.store(value)
@@ -180,13 +221,13 @@ class Attention:
                 (row + span.start).store(result)
                 return result
 
-            total = row_sum(k, self.length, weight)
+            total = row_sum(k, self.seen, weight)
             (self.totals + r).store(total)
             if self.attrs["zero_nan"]:
                 # Zero the weights and not the result, so that a NaN among the values gets through.
                 with k.when(total != total):
                     (self.totals + r).store(k.constant(1, F32))
-                    for span in k.spans(self.length, lanes=lanes):
+                    for span in k.spans(self.seen, lanes=lanes):
                         (row + span.start).store(k.constant(0, F32, lanes))
 
     def mix_all(self, first_row: Size, rows: Size) -> None:
@@ -195,7 +236,7 @@ class Attention:
             values = self.value_panels + panel * self.length
             for top, height in self.runs(rows, tile.rows):
                 table = self.score_rows + top
-                tile.multiply(k, self.sums, table, values, rows=height, depth=self.length)
+                tile.multiply(k, self.sums, table, values, rows=height, depth=self.seen)
                 self.finish(first_row, top, height, panel, tile.width)
 
     def finish(self, first_row: Size, top: Size, height: Size, panel: Size, width: int) -> None:
@@ -206,13 +247,9 @@ class Attention:
         with k.loop(height) as r:
             total = (self.totals + (top + r)).load()
             factor = where(k.less(0, self.length), 1 / total, 0)
-            at = unflatten(first_row + top + r, self.attrs["view"][:-1])
-            row = flatten(
-                [at[axis] for axis in self.attrs["perm"][:-1]], k.anchor.output.shape[:-1]
-            )
             for span in k.spans(count, panel, self.lanes):
                 mixed = self.sums + (r * width + span.start - panel)
-                finish(k, row, span, mixed.load(self.lanes) * factor)
+                self.h.finish(first_row + top + r, span, mixed.load(self.lanes) * factor)
 
 
 def flops(node: Node) -> Size:
@@ -222,5 +259,17 @@ def flops(node: Node) -> Size:
 
 
 @kernel("attention", dtypes=("float32",), flops=flops, half_operands="as_made")
-def attention(k: Kernel) -> None:
-    Attention(k).run()
+def attention(k: Kernel, many: Callable[[Heads], None] = lambda h: Attention(h).run()) -> None:
+    """Where there may be far fewer queries than keys, the kernel chooses its way at run time."""
+    h, tasks = Heads(k), list[Size]()
+    decodes = h.queries != h.length and not is_contiguous(
+        k, h.keys, h.keys.shape[:-1], h.keys.shape[-1:]
+    )
+    few = dims.clamp(FEW_QUERIES + 1 - h.queries, 0, 1) if decodes else 0
+    for is_few in k.branches(bool(few) if isinstance(few, int) else k.less(0, few)):
+        if is_few:
+            FewQueries(h).run()
+        else:
+            many(h)
+        tasks.append(k.tasks * (few if is_few else 1 - few))
+    k.tasks = sum(tasks)

@@ -94,6 +94,7 @@ def _run(target: Target) -> Function:
     first, end, bases, scratch, scratch_bytes, board = f.parameters
     board, in_team = board.of(I64), board.address() != 0
     status = (bases.of(I64) + Base.STATUS).load_pointer(I64)
+    (status + Status.SCRATCH).store_pointer(scratch)
     with f.when(in_team):
         (board + Board.BASES).store_pointer(bases)
         (board + Board.SCRATCH).store_pointer(scratch)

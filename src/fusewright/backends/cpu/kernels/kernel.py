@@ -61,6 +61,7 @@ class Kernel(Function):
         estimate: Callable[[Size], int],
         pitch: Callable[[Value], Size],
         stored: Callable[[Value], DType] = lambda value: value.dtype,
+        room: Callable[[Value], Size | None] = lambda value: None,
     ) -> None:
         super().__init__(target, [None, None, I64, None])
         self.nodes, self.results, self.estimate = nodes, results, estimate
@@ -68,7 +69,7 @@ class Kernel(Function):
         """In a chain, where tasks are settled already: the first of the result's lines to make,
         counted through all the images, and how many."""
         self.in_cache: set[Value] = set()
-        self._stored = stored
+        self._stored, self._room = stored, room
         self.pitch = pitch
         """How many elements apart the rows of a tensor lie in memory."""
         self.pointwise = {node for node in nodes if node.op.formula or node.op.index}
@@ -127,7 +128,10 @@ class Kernel(Function):
         return self._buffers[value]
 
     def offset(self, value: Value, at: Index) -> Size:
-        return flatten(at[:-1], value.shape[:-1]) * self.pitch(value) + at[-1] if at else 0
+        rows = (
+            value.shape[:-1] if (room := self._room(value)) is None else (*value.shape[:-2], room)
+        )
+        return flatten(at[:-1], rows) * self.pitch(value) + at[-1] if at else 0
 
     def at(self, value: Value, *at: Size) -> Pointer:
         return self.buffer(value) + self.offset(value, at)
@@ -138,6 +142,20 @@ class Kernel(Function):
         start: Pointer = self.parameters[3] + self.scratch_bytes
         self.scratch_bytes += dims.round_up(count * dtype.itemsize, CACHE_LINE)
         return start.of(dtype)
+
+    def shared(self, dtype: DType, count: Size) -> Pointer:
+        """Memory that all the tasks see. See `last_to_arrive`."""
+        start = (self._base(int(Base.STATUS)).of(I64) + Status.SCRATCH).load_pointer()
+        start, _ = start + self.scratch_bytes, self.scratch(dtype, count)
+        return start.of(dtype)
+
+    @contextmanager
+    def last_to_arrive(self, tasks: Size) -> Iterator[None]:
+        """A block for the one task that gets here after all others, and sees what they wrote."""
+        arrived = self._base(int(Base.STATUS)).of(I64) + Status.ARRIVED
+        with self.when(arrived.atomic("add", 1) == self.index(tasks - 1)):
+            arrived.store(0)
+            yield
 
     @contextmanager
     def grid(self, counts: Sequence[Size]) -> Iterator[Index]:

@@ -31,9 +31,13 @@ def multiply(k: Kernel, p: Product) -> None:
     flops=lambda node: 2 * node.output.size * node.inputs[0].shape[-1],
 )
 def matmul(k: Kernel) -> None:
+    multiply(k, matrix_product(k, stacked=dims.prod(k.anchor.inputs[1].shape[:-3]) != 1))
+
+
+def matrix_product(k: Kernel, *, stacked: bool) -> Product:
+    """Unless the weights are `stacked`, all the batches are rows of one product."""
     a, panels = k.anchor.inputs[:2]
     *batch_shape, rows, columns = k.anchor.output.shape
-    stacked = dims.prod(panels.shape[:-3]) != 1
     depth = a.shape[-1]
     staged = k.scratch(a.dtype, max(k.target.tile_rows) * depth) if a.node in k.pointwise else None
     staged = staged.of(BF16) if staged and a.dtype == BF16 else staged
@@ -54,7 +58,7 @@ def matmul(k: Kernel) -> None:
 
     count = dims.prod(batch_shape)
     batches, rows = (count, rows) if stacked else (1, count * rows)
-    multiply(k, Product(batches, rows, 1, depth, columns, left, panel_set, lambda i: (i * rows, 0)))
+    return Product(batches, rows, 1, depth, columns, left, panel_set, lambda i: (i * rows, 0))
 
 
 def _row_of(k: Kernel, at: Index, staged: Pointer | None) -> Pointer:

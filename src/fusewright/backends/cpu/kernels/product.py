@@ -54,12 +54,13 @@ def tile_of(k: Kernel) -> Tile:
     return Tile.of_panels(k.target, panels.dtype, row_length, k.buffer(panels).dtype)
 
 
-def _row_blocks(k: Kernel, p: Product, tile: Tile, tiles: Size, panels: Size) -> tuple[Size, int]:
+def row_blocks(k: Kernel, p: Product, tile: Tile) -> tuple[Size, int]:
     """Into how many blocks to cut the rows, and the most tiles in one.
 
     A panel is fetched once for each block, so large weights want tall blocks. Small ones stay in
     cache anyway, and short blocks then keep the left operand there too.
     """
+    tiles, panels = dims.ceildiv(p.rows, tile.rows), dims.ceildiv(p.columns, tile.width)
     weight_bytes = k.estimate(p.taps * p.depth * panels) * tile.row_bytes
     most = (96 if 2 * weight_bytes <= k.target.cache_bytes else 288) // tile.rows
     cached = k.target.cache_bytes // 2 // max(k.estimate(p.depth) * tile.dtype.itemsize, 1)
@@ -76,14 +77,14 @@ def _row_blocks(k: Kernel, p: Product, tile: Tile, tiles: Size, panels: Size) ->
     return dims.within(dims.maximum(needed, wanted), 0), most
 
 
-def _cached_depth(k: Kernel, tile: Tile) -> int:
+def cached_depth(k: Kernel, tile: Tile) -> int:
     """How many rows of a panel fit in a quarter of the cache."""
     return k.target.cache_bytes // 4 // (tile.width * tile.dtype.itemsize)
 
 
 def _chunks(k: Kernel, p: Product, tile: Tile) -> tuple[Size, Size]:
     """Into how many runs to cut the taps and the depth, so that a piece of a panel stays cached."""
-    cached = _cached_depth(k, tile)
+    cached = cached_depth(k, tile)
     if dims.proves_at_most(p.depth, cached):
         return math.ceil(p.taps / (cached // max(dims.bounds(p.depth)[1], 1))), 1
     return p.taps, dims.maximum(dims.ceildiv(p.depth, cached), 1)
@@ -92,21 +93,20 @@ def _chunks(k: Kernel, p: Product, tile: Tile) -> tuple[Size, Size]:
 def multiply(k: Kernel, p: Product) -> None:
     tile = tile_of(k)
     p = replace(p, depth=p.depth // tile.micro.cell)
-    tiles, panels = dims.ceildiv(p.rows, tile.rows), dims.ceildiv(p.columns, tile.width)
-    blocks, most_tiles = _row_blocks(k, p, tile, tiles, panels)
+    panels, (blocks, most_tiles) = dims.ceildiv(p.columns, tile.width), row_blocks(k, p, tile)
     if k.lines:
         first, count = k.rows()
         for _, start, rows in k.shares(
             count, k.settle(dims.ceildiv(count, most_tiles * tile.rows))
         ):
             with k.grid([p.batches, panels]) as (batch, panel):
-                _multiply_block(k, p, tile, batch, panel, first + start, rows, most_tiles)
+                multiply_block(k, p, tile, batch, panel, first + start, rows, most_tiles)
     else:
         batch, block, panel = k.task(p.batches, blocks, panels)
-        _multiply_block(k, p, tile, batch, panel, *k.share(p.rows, blocks, block), most_tiles)
+        multiply_block(k, p, tile, batch, panel, *k.share(p.rows, blocks, block), most_tiles)
 
 
-def _multiply_block(
+def multiply_block(
     k: Kernel,
     p: Product,
     tile: Tile,
@@ -115,7 +115,9 @@ def _multiply_block(
     block_start: Size,
     block_rows: Size,
     most_tiles: int,
+    widened: Callable[[Size, Size, Size], Pointer] | None = None,
 ) -> None:
+    """`widened` gives the rows of a panel from a first one on, if they do not lie in memory so."""
     tap_chunks, depth_chunks = _chunks(k, p, tile)
     chunks, tile_size = tap_chunks * depth_chunks, tile.rows * tile.width
     table = k.scratch(I64, p.taps * tile.rows)
@@ -130,10 +132,11 @@ def _multiply_block(
         tap_chunk, depth_chunk = unflatten(chunk, (tap_chunks, depth_chunks))
         first_tap, taps = k.share(p.taps, tap_chunks, tap_chunk)
         first_cell, depth = k.share(p.depth, depth_chunks, depth_chunk)
-        right = (
-            k.buffer(k.anchor.inputs[1])
-            + (cells_before + first_tap * p.depth + first_cell) * tile.row_length
-        )
+        if widened:
+            right = widened(panel_number, first_cell, depth)
+        else:
+            skipped = cells_before + first_tap * p.depth + first_cell
+            right = k.buffer(k.anchor.inputs[1]) + skipped * tile.row_length
         last = k.less(chunks - 2, chunk)
         for t, offset, height in k.shares(block_rows, tile_count):
             first_row = block_start + offset
@@ -158,7 +161,7 @@ def _multiply_block(
                 depth=depth,
                 taps=taps,
                 resume=chunk,
-                ahead=ahead,
+                ahead=None if widened else ahead,
             )
             with k.when(last):
                 _add_excess(k, p, tile, out, table, height, panel_number, first_cell)
@@ -200,7 +203,7 @@ def _widen_rows(
     k: Kernel, tile: Tile, entries: Pointer, rows: Size, taps: Size, depth: Size
 ) -> None:
     """Point the table at float32 copies of its float16 rows."""
-    copies = k.scratch(F32, tile.rows * _cached_depth(k, tile))
+    copies = k.scratch(F32, tile.rows * cached_depth(k, tile))
     with k.grid([taps, rows]) as (tap, r):
         entry, copy = entries + (tap * tile.rows + r), copies + (r * taps + tap) * depth
         source = entry.load_pointer(F16)

@@ -13,7 +13,8 @@ from fusewright.backends.cpu.codegen import tiles
 from fusewright.backends.cpu.codegen.memory import Pointer
 from fusewright.backends.cpu.codegen.tiles import LANES, ROW_BYTES
 from fusewright.backends.cpu.codegen.vector import BF16, F32, U8, U32, Vec, fma
-from fusewright.backends.cpu.kernels.attention import Attention, flops
+from fusewright.backends.cpu.kernels.attention import Attention, attention, flops
+from fusewright.backends.cpu.kernels.heads import Heads
 from fusewright.backends.cpu.kernels.kernel import Kernel
 from fusewright.backends.cpu.kernels.matrix_unit import SPLIT
 from fusewright.backends.cpu.kernels.record import kernel
@@ -91,10 +92,11 @@ class _SplitProduct:
 
 
 class _SplitAttention(Attention):
-    block_rows = SQUARE
+    block_rows, skips = SQUARE, False
 
-    def __init__(self, k: Kernel) -> None:
-        super().__init__(k)
+    def __init__(self, h: Heads) -> None:
+        super().__init__(h)
+        k = h.k
         self.sums = k.scratch(F32, SQUARE * SQUARE)
         self.scoring = _SplitProduct(k, self.depth, self.length, self._keys)
         self.mixing = _SplitProduct(k, self.length, self.columns, self._values)
@@ -130,5 +132,8 @@ class _SplitAttention(Attention):
 
 @kernel("split_attention", dtypes=("float32",), flops=flops, half_operands="as_made")
 def split_attention(k: Kernel) -> None:
-    with tiles.configured(k):
-        _SplitAttention(k).run()
+    def on_tiles(h: Heads) -> None:
+        with tiles.configured(k):
+            _SplitAttention(h).run()
+
+    attention(k, on_tiles)

@@ -11,7 +11,9 @@ import numpy as np
 from fusewright.backends.common.conv_transpose import by_phases
 from fusewright.backends.common.layout import come_to_rest, windowed
 from fusewright.backends.common.ops import depthwise_conv, is_depthwise
-from fusewright.backends.cpu.codegen.vector import has_registers_for
+from fusewright.backends.cpu.codegen.vector import F32, has_registers_for
+from fusewright.backends.cpu.kernels.tile import Tile
+from fusewright.backends.cpu.ops.blockwise import CELL_BITS, blockwise_matmul
 from fusewright.backends.cpu.ops.places import non_zero
 from fusewright.backends.cpu.passes import bfloat, packing
 from fusewright.backends.cpu.passes.integer import integer_rules
@@ -21,11 +23,13 @@ from fusewright.ir import dims
 from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.rebuild import copy_node, rebuild
+from fusewright.ops import compose
+from fusewright.ops.blockwise import DEQUANTIZE_BLOCKS
 from fusewright.passes.denormals import widen_denormals
 from fusewright.passes.folding import COMMON_SUBEXPRESSIONS
-from fusewright.passes.patterns import op
+from fusewright.passes.patterns import Leaf, op
 from fusewright.passes.pipeline import Context, Pass, in_turn
-from fusewright.passes.rewrite import Rule, rewrite_pass, rule
+from fusewright.passes.rewrite import Rule, producer, rewrite_pass, rule
 from fusewright.passes.simplify import merge_transposes
 
 SHARED_REDUCTION = 1 << 14
@@ -51,6 +55,46 @@ def lines_first(b: Builder, context: Context, root: Node, x: Value) -> Value | N
     if not (large and exact and x.rank == 4 and axes == (1, 2) and x.shape[1] != 1 != x.shape[2]):
         return None
     return b.op(root.op, b.op(root.op, x, axes=[2]), axes=[1])
+
+
+def _is_blockwise(w: Value) -> bool:
+    if not (node := w.node) or node.op is not DEQUANTIZE_BLOCKS or w.dtype.itemsize > 4:
+        return False
+    whole_cells = node.attrs["block"] * node.attrs["bits"] % CELL_BITS == 0
+    return whole_cells and w.size != 0 and all(x.data is not None for x in node.inputs)
+
+
+def _append_to_caches(graph: Graph, context: Context) -> Graph:
+    """An input that comes back longer, as an output, is a cache."""
+
+    def appends(node: Node) -> bool:
+        if (
+            node.op.name != "Concat"
+            or len(node.inputs) != 2
+            or None not in graph.users[node.output]
+        ):
+            return False
+        past = node.inputs[0]
+        along_rows = node.attrs["axis"] == past.rank - 2 > 0
+        return (
+            past in graph.inputs
+            and along_rows
+            and isinstance(past.shape[-2], dims.Dim)
+            and is_native(node)
+        )
+
+    def visit(b: Builder, node: Node) -> Sequence[Value]:
+        if node.output not in chosen:
+            return copy_node(b, node)
+        past, new = node.inputs
+        return [
+            b.write_cache(
+                past, new, b.sizes([past.shape[-2]]), length=past.shape[-2] + new.shape[-2]
+            )
+        ]
+
+    chosen = {node.output for node in graph.nodes if appends(node)}
+    return rebuild(graph, visit) if chosen else graph
 
 
 def _split_non_zero(graph: Graph, context: Context) -> Graph:
@@ -93,10 +137,20 @@ def lowering(target: Target) -> Pass:
         pixels = context.estimate(dims.prod(dy.shape[:-1]))
         return packing.filter_gradient(b, target, x, dy, root.attrs, pixels)
 
+    @rule(op("MatMul", "a", Leaf("w", _is_blockwise)))
+    def keep_blocks(b: Builder, a: Value, w: Value) -> Value:
+        (columns,) = dims.static(w.shape[1:])
+        width = Tile.best(target, F32, columns).width
+        return compose.cast(
+            b, blockwise_matmul(b, compose.widen(b, a), producer(w), width), a.dtype
+        )
+
     # Only training has filter gradients, so scans of inference must not expect this rule to fire.
     gradients = replace(rewrite_pass("lower", [in_parts]), rewrites=())
     rules = [by_phases, windowed, come_to_rest, merge_transposes, rows_first, lines_first]
     return in_turn(
+        replace(rewrite_pass("lower", [keep_blocks]), rewrites=()),
+        Pass("lower", _append_to_caches),
         bfloat.WIDEN_LAYERS,
         Pass("lower", lambda graph, context: SUPPORT.expand_others(graph)),
         Pass("lower", lambda graph, context: widen_denormals(graph)),
