@@ -279,7 +279,7 @@ def test_a_bad_step_changes_nothing(shared, inputs, labels, message):
         ({"frozen": ["w3"]}, "matches nothing"),
         ({"frozen": ["*"]}, "nothing to train"),
         ({"optimizer": "sgd"}, "SGD or AdamW"),
-        ({"amp": "bf16"}, "amp= takes"),
+        ({"amp": "fp8"}, "amp= takes"),
         ({"skip": ["resunits"]}, "Did you mean 'resunit'"),
     ],
 )

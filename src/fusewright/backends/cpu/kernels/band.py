@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 
 from fusewright.backends.cpu.codegen.memory import Pointer
-from fusewright.backends.cpu.codegen.vector import I64, computed
+from fusewright.backends.cpu.codegen.vector import BF16, I64, computed
 from fusewright.backends.cpu.kernels.elements import element
 from fusewright.backends.cpu.kernels.kernel import Kernel
 from fusewright.ir import dims
@@ -26,16 +26,22 @@ LONG_TAP = 64
 
 
 class Band:
-    def __init__(self, k: Kernel, x: Value, axes: Sequence[Axis], group: int) -> None:
+    def __init__(
+        self, k: Kernel, x: Value, axes: Sequence[Axis], group: int, *, rounded: bool = False
+    ) -> None:
         self.k, self.x, (self.down, self.across), self.group = k, x, axes, group
-        self.dtype, self.channels = computed(x.dtype), dims.static(x.shape[-1:])[0]
+        self.dtype, self.channels = (
+            BF16 if rounded else computed(x.dtype),
+            dims.static(x.shape[-1:])[0],
+        )
         self.height, self.width = self.down.outputs, self.across.outputs
         self.lines = x.shape[0] * self.height * dims.minimum(self.width, 1)
         self.tall, self.wide = map(_reach, axes)
 
         joined = self.across.dilation == group == 1 and self.channels < LONG_TAP
+        line = 32 if rounded else 16
         # Pixels an odd number of cache lines apart spread over all sets of the cache.
-        self.pitch = self.channels + 16 * (not joined and self.channels % 32 == 0)
+        self.pitch = self.channels + line * (not joined and self.channels % (2 * line) == 0)
         self.depth = self.channels // group * (self.across.taps if joined else 1)
         self.taps = [
             (i * self.down.dilation * self.wide + j * self.across.dilation) * self.pitch
@@ -53,7 +59,7 @@ class Band:
         span, stride = self.down.span, self.down.stride
         staged = (self.most_lines - 1) * stride + span + seams * max(span - stride, 0)
         spare = k.target.registers * self.across.stride * self.pitch + 4 * k.target.lanes
-        self.pixels = k.scratch(self.dtype, staged * self.wide * self.pitch + spare)
+        self.pixels = k.scratch(self.dtype, staged * self.wide * self.pitch + spare).of(self.dtype)
         self._corners = k.scratch(I64, self.most_pixels)
 
     def top_of(self, line: Size) -> Size:

@@ -20,7 +20,7 @@ from fusewright.backends.cpu.kernels.product import panel_spans
 from fusewright.backends.cpu.kernels.record import kernel
 from fusewright.backends.cpu.kernels.statistics import LineTotals, Pixel
 from fusewright.backends.cpu.kernels.tile import Tile
-from fusewright.backends.cpu.ops.packed import PACKED_CONV, PACKED_FILTER_GRADIENT
+from fusewright.backends.cpu.ops.packed import PACKED_CONV, PACKED_FILTER_GRADIENT, rounds_input
 from fusewright.ir import dims
 from fusewright.ir.dims import Size
 from fusewright.ir.expr import unflatten
@@ -49,7 +49,8 @@ class _Convolution:
         small = len(band.taps) * band.depth * tile.row_bytes <= k.target.cache_bytes // 4
         chunks = 1 if small else band.down.taps
         taps, pixels = len(band.taps) // chunks, lines * band.width
-        depth, tiles = taps * band.depth, k.settle(dims.ceildiv(pixels, tile.rows))
+        cells = band.depth // tile.micro.cell
+        depth, tiles = taps * cells, k.settle(dims.ceildiv(pixels, tile.rows))
         with k.loop(chunks) as chunk:
             right = k.at(self.weights, 0, panel, chunk * depth, 0)
             lower = chunk * band.down.dilation * band.wide * band.pitch
@@ -64,7 +65,7 @@ class _Convolution:
                     self.table,
                     right,
                     rows=rows,
-                    depth=band.depth,
+                    depth=cells,
                     taps=taps,
                     resume=chunk,
                     ahead=tile.spread(right + depth * tile.row_length, depth, t, tiles),
@@ -121,7 +122,14 @@ def banded(k: Kernel) -> None:
     measured = [node for node in k.anchors if node.op in (LINE_MOMENTS, LINE_SUMS)]
     node = convolved or by_op[PACKED_FILTER_GRADIENT]
     x, attrs = node.inputs[0], node.attrs
-    band = Band(k, x, window_axes(x.shape[1:-1], attrs["filters"][2:], **attrs), attrs["group"])
+    rounded = convolved is not None and rounds_input(convolved)
+    band = Band(
+        k,
+        x,
+        window_axes(x.shape[1:-1], attrs["filters"][2:], **attrs),
+        attrs["group"],
+        rounded=rounded,
+    )
     conv = _Convolution(k, convolved, band, measured) if convolved else None
     gradient = FilterGradient(k, summed, band) if summed else None
 

@@ -20,6 +20,7 @@ from fusewright.backends.cpu.ops.packed import (
     is_pointwise_conv,
     is_stem,
     optional_inputs,
+    rounds_input,
 )
 from fusewright.ir import dims
 from fusewright.ir.dims import Size
@@ -60,7 +61,7 @@ def convolution(k: Kernel) -> None:
     """Choose the method: bands for training, stems and narrow layers, else a matrix product."""
     if len(k.anchors) == 1 and is_pointwise_conv(k.anchor):
         matmul(k)
-    elif len(k.anchors) > 1 or _is_stem(k.anchor) or _is_narrow(k):
+    elif len(k.anchors) > 1 or _is_stem(k.anchor) or rounds_input(k.anchor) or _is_narrow(k):
         banded(k)
     else:
         _by_pointers(k)

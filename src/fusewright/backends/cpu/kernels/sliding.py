@@ -31,7 +31,7 @@ def slides(across: Axis, group: int, tile: Tile) -> bool:
 def convolves(band: Band, tile: Tile) -> bool:
     """With few channels, a tile would spend its time on the table of its rows."""
     few = band.channels < FEW_CHANNELS and band.group == 1 and band.across.taps <= MOST_TAPS
-    return few or slides(band.across, band.group, tile)
+    return tile.micro.cell == 1 and (few or slides(band.across, band.group, tile))
 
 
 def convolve(k: Kernel, band: Band, tile: Tile, panel: Pointer, sums: Pointer, lines: Size) -> None:

@@ -59,9 +59,15 @@ def unpack(b: Builder, panels: Value, columns: Size) -> Value:
 def is_pointwise_conv(node: Node) -> bool:
     """Whether the node is a convolution that is just a matrix product over its pixels."""
     attrs = node.attrs
-    if node.op is not PACKED_CONV or attrs["group"] != 1:
+    if node.op is not PACKED_CONV or attrs["group"] != 1 or rounds_input(node):
         return False
     return {*attrs["filters"][2:], *attrs["strides"]} == {1} and set(attrs["pads"]) == {0}
+
+
+def rounds_input(conv: Node) -> bool:
+    """Whether a packed convolution on vectors has bfloat16 weights, and an input that is wider."""
+    x, panels, *_ = conv.inputs
+    return panels.dtype.name == "bfloat16" and x.dtype != panels.dtype and "parts" not in conv.attrs
 
 
 def is_stem(x: Value, attrs: Mapping[str, Any]) -> bool:

@@ -122,8 +122,11 @@ def _packing_rules(target: Target) -> list[Rule]:
             return None
         if is_depthwise(w.shape, root.attrs["group"]):
             return depthwise_conv(b, x, w, root.attrs)
-        x, w = bfloat.operands(b, target, context, x, w, 1)
-        return packing.packed_conv(b, target, x, w, root.attrs)
+        rounded, narrow = bfloat.operands(b, target, context, x, w, 1)
+        if w.data is None and x.rank == 4 and root.attrs["group"] == 1:
+            # Training's kernels round their input as they stage it, and have no other unit.
+            return packing.packed_conv(b, replace(target, tiles=False), x, narrow, root.attrs)
+        return packing.packed_conv(b, target, rounded, narrow, root.attrs)
 
     return [*integer_rules(target), pack_matmul, pack_conv]
 

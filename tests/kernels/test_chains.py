@@ -1,0 +1,76 @@
+"""Layers that are joined into one kernel, which works a band of lines at a time."""
+
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+import fusewright as fw
+from fusewright import scan
+from tests.kernels.support import kernel_ops, runs, scan_kernels
+
+LAYERS = ["depthwise", "pointwise", "dense", "pool", "upsample", "transposed", "matmul"]
+
+
+def layer(draw, b, x, kind):
+    channels, filters = x.shape[1], draw(st.sampled_from([20, 3, 37]))
+    taps, stride = draw(st.sampled_from([3, 2, 5])), draw(st.sampled_from([1, 1, 2]))
+    pads = draw(st.lists(st.integers(taps // 2, taps - 1), min_size=4, max_size=4))
+    window = {"strides": (stride, 1), "dilations": (1, 1), "pads": pads}
+    plain = {"group": 1, "dilations": (1, 1), "pads": [0] * 4}
+    match kind:
+        case "depthwise":
+            y = b.Conv(x, b.weights([channels, 1, taps, taps], -0.4, 0.4), group=channels, **window)
+        case "pointwise":
+            y = b.Conv(x, b.weights([filters, channels, 1, 1], -0.4, 0.4), strides=(1, 1), **plain)
+        case "dense":
+            y = b.Conv(x, b.weights([filters, channels, taps, taps], -0.1, 0.1), group=1, **window)
+        case "pool":
+            y = b.MaxPool(x, kernel_shape=(taps, taps), ceil_mode=0, **window)
+        case "transposed":
+            y = b.ConvTranspose(x, b.weights([channels, filters, 2, 2]), strides=(2, 2), **plain)
+        case "upsample":
+            n, _, h, w = x.shape
+            rows = b.Reshape(b.Transpose(x, perm=(0, 2, 3, 1)), shape=(n, h, 1, w, channels))
+            rows = b.Expand(rows, shape=(n, h, 3, w, channels))
+            y = b.Transpose(b.Reshape(rows, shape=(n, 3 * h, w, channels)), perm=(0, 3, 1, 2))
+        case _:
+            rows = b.MatMul(b.Transpose(x, perm=(0, 2, 3, 1)), b.weights([channels, filters]))
+            y = b.Transpose(rows, perm=(0, 3, 1, 2))
+    return b.HardSwish(b.Add(y, b.weights([y.shape[1], 1, 1])))
+
+
+@st.composite
+def stacks(draw):
+    b = scan.ProgramBuilder()
+    y = b.data([draw(st.sampled_from(["n", 1])), draw(st.sampled_from([3, 18])), "h", "w"])
+    for kind in draw(st.lists(st.sampled_from(LAYERS), min_size=2, max_size=4)):
+        y = layer(draw, b, y, kind)
+    return b.program(y, runs(n=[2, 1, 0, 1, 1], h=[23, 1, 3, 40, 4], w=[9, 2, 3, 1, 300]))
+
+
+def test_chains_at_any_size():
+    scan_kernels(stacks(), uses="in_cache", shares=["in_cache"], skip=["winograd"], examples=27)
+
+
+def block(second_reader=False, height=64):
+    b = scan.ProgramBuilder()
+    window = {"strides": (1, 1), "dilations": (1, 1)}
+    x = b.data([1, 16, height, height])
+    wide = b.Relu(b.Conv(x, b.weights([96, 16, 1, 1]), group=1, pads=[0] * 4, **window))
+    mixed = b.Relu(b.Conv(wide, b.weights([96, 1, 3, 3]), group=96, pads=[1] * 4, **window))
+    y = b.Add(x, b.Conv(mixed, b.weights([16, 96, 1, 1]), group=1, pads=[0] * 4, **window))
+    return b.program([y, wide, mixed][: 3 if second_reader else 1])
+
+
+def test_the_wide_tensors_of_an_inverted_residual_are_never_stored():
+    program = block()
+    chained, apart = (fw.compile(program.graph, skip=skip) for skip in ([], ["chain_layers"]))
+    assert max(chained._executable._stages[0].region.layout.slots) < 4 * 96 * 64 * 64
+    expected = apart.run(*program.feeds)["y0"]
+    for engine in (chained, fw.compile(program.graph, threads=3), fw.compile(chained.graph)):
+        np.testing.assert_allclose(engine.run(*program.feeds)["y0"], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("change", [{"second_reader": True}, {"height": 1}])
+def test_near_misses(change):
+    assert "in_cache" not in kernel_ops(fw.compile(block(**change).graph).graph)
