@@ -52,14 +52,14 @@ def error(got: Any, expected: Any) -> float:
     return float(np.abs(got - expected).max() / np.abs(expected).max())
 
 
-def measure(name: str, model: bytes, x: Any, threads: int, seconds: float) -> Row:
+def measure(name: str, model: bytes, inputs: dict[str, Any], threads: int, seconds: float) -> Row:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     runs = {
-        OURS: partial(fw.compile(model, threads=threads).run, {"X": x}),
-        PEER: partial(onnxruntime.InferenceSession(model, options).run, None, {"X": x}),
+        OURS: partial(fw.compile(model, threads=threads).run, inputs),
+        PEER: partial(onnxruntime.InferenceSession(model, options).run, None, inputs),
     }
     with command.progress(f"Timing {name}") as announce:
         times = {side: 1e3 * each.p50 for side, each in race(runs, seconds, announce).items()}
@@ -75,7 +75,9 @@ def main(rows: int = 1000, threads: command.Threads = 2, seconds: command.Second
     """Time trees, an SVM and a linear model. Exits with 1 if the outputs differ."""
     count = thread_count(threads)
     print(report.machine(count, peers=[PEER]) + "\n")
-    table = [measure(*each, count, seconds) for each in list(exports(rows))]
+    table = [
+        measure(name, model, {"X": x}, count, seconds) for name, model, x in list(exports(rows))
+    ]
     print(report.markdown(f"Latency for {rows} rows", table))
     if not all(row["error"] <= TOLERANCE for row in table):
         raise typer.Exit(1)

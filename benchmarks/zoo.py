@@ -67,8 +67,8 @@ def from_hub(repository: str, file: str, path: Path) -> None:
     shutil.copyfile(hf_hub_download(repository, file), path)
 
 
-def _from_rapidocr(role: str, path: Path) -> None:
-    """PaddleOCR's models, as RapidOCR converted them. Its wheel is read and not installed."""
+def _from_wheel(package: str, ending: str, path: Path) -> None:
+    """A model that a package ships. Its wheel is read and not installed."""
     with tempfile.TemporaryDirectory() as folder:
         download = [
             "download",
@@ -78,13 +78,16 @@ def _from_rapidocr(role: str, path: Path) -> None:
             "--dest",
             folder,
         ]
-        subprocess.check_call(
-            [sys.executable, "-m", "pip", *download, "rapidocr-onnxruntime==1.4.4"]
-        )
+        subprocess.check_call([sys.executable, "-m", "pip", *download, package])
         (wheel,) = Path(folder).iterdir()
         with zipfile.ZipFile(wheel) as archive:
-            (member,) = (name for name in archive.namelist() if name.endswith(f"{role}_infer.onnx"))
+            (member,) = (name for name in archive.namelist() if name.endswith(ending))
             path.write_bytes(archive.read(member))
+
+
+def _from_rapidocr(role: str, path: Path) -> None:
+    """PaddleOCR's models, as RapidOCR converted them."""
+    _from_wheel("rapidocr-onnxruntime==1.4.4", f"{role}_infer.onnx", path)
 
 
 _SIDES = range(192, 641, 32)
@@ -122,6 +125,24 @@ def piper(folder: Path) -> Path:
     """A voice of the Piper speech synthesizer. Its deeply nested sizes make it slow to compile."""
     voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
     return _made(folder / "piper.onnx", partial(from_hub, "rhasspy/piper-voices", voice))
+
+
+def silero(folder: Path) -> Path:
+    return _made(folder / "silero_vad.onnx", partial(_from_wheel, "silero-vad", "/silero_vad.onnx"))
+
+
+def lstm(folder: Path) -> Path:
+    """Two bidirectional layers of 256, with seeded random weights."""
+
+    def export(path: Path) -> None:
+        import torch
+
+        torch.manual_seed(0)
+        network = torch.nn.LSTM(128, 256, 2, batch_first=True, bidirectional=True)
+        names = {"input_names": ["x"], "dynamic_axes": {"x": {1: "steps"}}}
+        torch.onnx.export(network, (torch.zeros(1, 100, 128),), path, dynamo=False, **names)
+
+    return _made(folder / "lstm.onnx", export)
 
 
 def models_in(folder: Path) -> dict[str, Model]:

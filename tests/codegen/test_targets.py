@@ -148,7 +148,7 @@ def test_arm_code_runs_under_an_emulator(name, tmp_path):
         ).stdout
 
     reference = fw.compile(program.graph, backend="reference").run(*program.feeds)
-    tolerances = [1e-5, 1e-5, 0, 0, 0, 1e-3]
+    tolerances = [1e-5, 1e-5, 0, 0, 0, 0, 1e-3, 1e-5, 1e-2]
     wanted = zip(reference.values(), tolerances, strict=True)
     by_value = dict(zip(schedule.graph.outputs.values(), wanted, strict=True))
     for expected, tolerance in map(by_value.get, region.outputs):

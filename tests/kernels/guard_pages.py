@@ -76,7 +76,10 @@ class _Apart:
         status, threads = np.zeros(len(Status), np.int64), self.planner.threads
         addresses = [status.ctypes.data, 0, 0, *(x.ctypes.data for x in buffers.values())]
         bases = np.array(addresses, np.int64)
-        plan = self.planner.plan(tuple(sizes[atom] for atom in self.planner.symbols))
+        region = self.stage.region
+        own = tuple(sizes[atom] for atom in region.symbols)
+        caching = region._caching(list(arrays), own) if region.layout.caches else (0, 0, 0)
+        plan = self.planner.plan(tuple(sizes[atom] for atom in self.planner.symbols), caching)
         sizes = sizes | dict.fromkeys(THREADS.symbols, threads)
         board = POOL.borrow(threads)
         for cells, launch in zip(pairwise(self.planner.starts), self.launches, strict=True):

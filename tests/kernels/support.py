@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import fusewright as fw
 from fusewright import scan
 from fusewright.backends.cpu import CpuBackend
-from fusewright.backends.cpu.calling import THREADS
+from fusewright.backends.cpu.calling import CALL_SYMBOLS, THREADS
 from fusewright.backends.cpu.support import is_native
 from fusewright.backends.cpu.targets import TARGETS
 from fusewright.ir import dims
@@ -46,7 +46,9 @@ def kernel_ops(graph):
 def _shared_nodes(prepared, sizes):
     """The nodes whose kernels, at these sizes, deal several tasks out to several threads."""
     for stage in prepared._stages:
-        threads = dict.fromkeys(THREADS.symbols, stage.region.threads)
+        threads = dict.fromkeys(CALL_SYMBOLS, 0) | dict.fromkeys(
+            THREADS.symbols, stage.region.threads
+        )
         for launch, kernel in zip(stage.region.layout.launches, stage.kernels, strict=True):
             if stage.region.threads > 1 and dims.evaluate(launch.tasks, sizes | threads) > 1:
                 yield kernel.node

@@ -63,7 +63,7 @@ def attend(b, q, k, v, hidden=-np.inf, zero_nan=False):
     k, v = (compose.repeat(b, x, [1, q.shape[1] // k.shape[1], 1, 1]) for x in (k, v))
     queries, length = q.shape[2], k.shape[2]
     newest = b.Add(compose.positions(b, queries, 0, 2), length - queries)
-    mask = b.Where(b.LessOrEqual(b.Iota(count=length), newest), 0, np.float32(hidden))
+    mask = b.Where(b.LessOrEqual(b.Iota(count=length), newest), 0, b.constant(hidden, "float32"))
     weights = b.Softmax(b.Add(b.Mul(b.MatMul(q, b.Transpose(k, perm=(0, 1, 3, 2))), 0.3), mask))
     return b.MatMul(b.Where(b.IsNaN(weights), 0, weights) if zero_nan else weights, v)
 
@@ -184,5 +184,5 @@ def test_a_result_keeps_its_memory_for_as_long_as_any_view_of_it_lives():
         return engine.run({"x": np.full(1 << 16, number, "f")})["y"]
 
     views = [run(0)[5:], memoryview(run(1)), run(2).reshape(2, -1).T, np.from_dlpack(run(3))]
-    assert run(8).ctypes.data == run(9).ctypes.data
+    assert len({run(9).ctypes.data for _ in range(4)}) == 1
     assert [np.asarray(view).min() for view in views] == [0, -1, -2, -3]

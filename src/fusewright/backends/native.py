@@ -77,6 +77,10 @@ class NativeBackend(Backend):
     def peak_flops(self, threads: int) -> float:
         """The operations that the hardware is measured to do in a second."""
 
+    def other_units(self, nodes: Sequence[Node], threads: int) -> Mapping[Node, tuple[str, float]]:
+        """The name and the peak of the unit, for each kernel that `peak_flops` is no measure of."""
+        return {}
+
     def require_hardware(self) -> None:
         """Raise if code can be compiled here at best, and not run."""
 

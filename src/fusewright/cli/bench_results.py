@@ -55,7 +55,7 @@ def show_profile(profile: Profile, top: int) -> None:
         terminal.say("\nThe model runs no kernels.")
         return
     groups = [*profile.by_op(), ("all", profile.kernels)]
-    terminal.heading(f"Time by op. The measured peak is {profile.peak / 1e9:.0f} GFLOP/s.")
+    terminal.heading(f"Time by op. The measured peak is {profile.peaks()}.")
     terminal.table(
         ["op", "count", *FIGURES],
         [[op, len(group), *profile.figures(group)] for op, group in groups],

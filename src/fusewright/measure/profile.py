@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fusewright.backends import CpuBackend
@@ -77,15 +77,23 @@ class Profile:
     """The lengths that the inputs' dynamic axes had."""
     peak_format: str = "float32"
     """The numbers that the peak was measured with."""
+    other_units: Mapping[Node, tuple[str, float]] = field(default_factory=dict)
+    """The name and the peak of the unit, for each kernel that uses another."""
 
     def of_peak(self, kernels: Iterable[KernelTime]) -> float:
-        seconds, flops = _totals(kernels)
-        return flops / seconds / self.peak if seconds else 0
+        """Each is measured against the peak of the unit that it uses."""
+        kernels = list(kernels)
+        least = sum(k.flops / self.other_units.get(k.node, ("", self.peak))[1] for k in kernels)
+        return least / seconds if (seconds := _totals(kernels)[0]) else 0
+
+    def peaks(self) -> str:
+        units = {self.peak_format: self.peak, **dict(self.other_units.values())}
+        return ", ".join(f"{peak / 1e9:.0f} GFLOP/s in {unit}" for unit, peak in units.items())
 
     def figures(self, kernels: list[KernelTime]) -> list[str]:
         """The `FIGURES` of `kernels` together."""
         (seconds, flops), used = _totals(kernels), self.of_peak(kernels)
-        speed = [f"{used * self.peak / 1e9:.1f}", f"{used:.0%}"] if flops else ["", ""]
+        speed = [f"{flops / seconds / 1e9:.1f}", f"{used:.0%}"] if flops else ["", ""]
         return [show_seconds(seconds), f"{seconds / self.seconds:.1%}", *speed]
 
     def by_op(self) -> list[tuple[str, list[KernelTime]]]:
@@ -127,4 +135,5 @@ def take_profile(
     sizes = input_sizes(engine._graph, engine._admission.admit(inputs), None)
     native = (engine._recipe and native_part(engine._recipe.backend)) or CpuBackend()
     peak = native.peak_flops(threads)
-    return Profile(kernels, _totals(kernels)[0], peak, sizes, native.peak_format)
+    others = native.other_units([kernel.node for kernel in kernels if kernel.flops], threads)
+    return Profile(kernels, _totals(kernels)[0], peak, sizes, native.peak_format, others)

@@ -80,7 +80,8 @@ def bench_page(
         if "speedup" in result
     ]
     if profile and (used := profile.of_peak(profile.kernels)):
-        figures.append((f"{used:.0%}", f"of the {profile.peak_format} peak"))
+        peak = "units' peaks" if profile.other_units else f"{profile.peak_format} peak"
+        figures.append((f"{used:.0%}", f"of the {peak}"))
     figures.append((show_seconds(report["compile_seconds"]), "to compile"))
     if memory := report["peak_memory_bytes"]:
         figures.append((show_bytes(memory), "peak memory"))

@@ -56,7 +56,7 @@ def kernels_section(graph: Graph, profile: Profile | None) -> Section | None:
 
 def _why_past_the_peak(profile: Profile) -> list[str]:
     def reason(kernel: KernelTime) -> str:
-        if is_integer(kernel.node):
+        if is_integer(kernel.node) and kernel.node not in profile.other_units:
             return f"int8 kernels can pass the peak, which is that of {profile.peak_format}. "
         if profile.peak_format != "float32":
             return "The peak is that of one large product of our own, which others can pass. "
@@ -99,7 +99,7 @@ def _chart(profile: Profile, links: Mapping[Node, str]) -> Html:
     marks = ["0", *(show_seconds(profile.seconds * n / 4) for n in range(1, 5))]
     return tag(
         "figure.chart",
-        tag("figcaption", f"measured peak: {profile.peak / 1e9:.0f} GFLOP/s"),
+        tag("figcaption", f"measured peak: {profile.peaks()}"),
         tag("div.plot", lines, map(block, profile.kernels)),
         tag("div.axis", (tag("span", mark) for mark in marks)),
     )

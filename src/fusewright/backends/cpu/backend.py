@@ -83,3 +83,11 @@ class CpuBackend(NativeBackend):
         from fusewright.backends.cpu import peak
 
         return peak.peak_flops(self.target, threads)
+
+    def other_units(self, nodes: Sequence[Node], threads: int) -> Mapping[Node, tuple[str, float]]:
+        from fusewright.backends.cpu import peak
+
+        units = {node: peak.unit_of(self.target, node) for node in nodes}
+        others = set(units.values()) - {self.peak_format}
+        peaks = {unit: peak.peak_flops(self.target, threads, unit) for unit in others}
+        return {node: (unit, peaks[unit]) for node, unit in units.items() if unit in peaks}

@@ -155,7 +155,8 @@ class InferenceSession(errors.Partial):
     ) -> None:
         if not iobinding._buffers:
             raise errors.InvalidArgument("No output is bound. Call bind_output first.")
-        iobinding._deliver(self.run(list(iobinding._buffers), iobinding._inputs, run_options))
+        feed = iobinding._feed(self._engine._lendable)
+        iobinding._deliver(self.run(list(iobinding._buffers), feed, run_options))
 
     def get_inputs(self) -> list[NodeArg]:
         return list(self._inputs)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import ctypes
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,6 +15,7 @@ import onnx
 from fusewright.compat.onnxruntime import errors
 from fusewright.compat.onnxruntime.interface import element_name
 from fusewright.ir.op import Array, DType
+from fusewright.runtime.lending import Lent
 
 _NOTHING: Any = None
 
@@ -227,14 +229,26 @@ class IOBinding(errors.Partial):
 
     synchronize_outputs = synchronize_inputs
 
-    def _deliver(self, arrays: Sequence[Array]) -> None:
+    def _feed(self, lendable: Mapping[str, str]) -> dict[str, Any]:
+        """A cache whose buffer is also bound as its result is lent, and so updated in place."""
+        feed: dict[str, Any] = dict(self._inputs)
+        for name, output in lendable.items():
+            past, present = self._inputs.get(name), self._buffers.get(output)
+            if past and present and past.is_tensor() and present._array.flags.carray:
+                places = (x._array.__array_interface__ for x in (past, present))
+                if operator.eq(*places):
+                    feed[name] = Lent(past._array)
+        return feed
+
+    def _deliver(self, results: Sequence[Any]) -> None:
         """If any buffer does not fit, none is written."""
+        arrays = [np.asarray(x) if type(x) is Lent else x for x in results]
         for buffer, array in zip(self._buffers.values(), arrays, strict=True):
             if buffer:
                 buffer._require_room_for(array)
         for name, array in zip(self._buffers, arrays, strict=True):
             if self._results[name]._has_room_for(array):
-                self._results[name]._array[...] = array
+                self._results[name]._array[...] = array  # NumPy skips this for the same memory.
             else:
                 self._results[name] = OrtValue(array)
 

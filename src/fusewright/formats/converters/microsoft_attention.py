@@ -199,6 +199,16 @@ def _cached(b: Importer, past: Value | None, new: Value, start: Value, length: S
     return b.write_cache(past or compose.narrow(b, new, 2, 0, 0), new, start, length=length)
 
 
+def _evicted(b: Importer, total: Value, held: Size, window: int) -> Value:
+    """How many of `total` positions a sliding cache has dropped. It frees all its slack at once.
+
+    One that is shorter than its window, as an empty one is, first grows to that.
+    """
+    capacity = dims.maximum(held, window)
+    step = capacity - window + 1
+    return b.Mul(b.Div(b.Max(b.Add(total, step - 1 - capacity), 0), step), step)
+
+
 def _given_positions(b: Importer, ids: Value, total: Value, shape: Sequence[Size]) -> Value:
     """`position_ids` as ONNX Runtime reads them: in memory order, whatever their shape.
 
@@ -249,8 +259,8 @@ def _group_query_attention(
     """`last` is the position of each row's newest token, and `total` the longest row's length."""
     if others or qk_output or {k_quant_type, v_quant_type} != {"NONE"}:
         raise NoCoreForm("a quantized cache, norms of the heads, packed batches or the qk output")
-    if sliding_window_cache or not causal:
-        raise NoCoreForm("sliding_window_cache, or causal=0")
+    if not causal:
+        raise NoCoreForm("causal=0")
     counts = [num_heads, kv_num_heads, kv_num_heads]
     if key and value:
         q, k, v = (_heads(b, x, n) for x, n in zip((query, key, value), counts, strict=True))
@@ -269,9 +279,20 @@ def _group_query_attention(
             for x in (q, k)
         )
     length = b.length(total)
-    room = dims.maximum(length, past_key.shape[2] if past_key else 0)
-    present = [_cached(b, *pair, start, room) for pair in ((past_key, k), (past_value, v))]
-    filled = (compose.narrow(b, x, 2, 0, length) for x in present)
+    held, pairs = past_key.shape[2] if past_key else 0, ((past_key, k), (past_value, v))
+    if sliding_window_cache:
+        b.require(local_window_size > 0 and not score_bias, "its cache needs a window, and no bias")
+        room, length = dims.maximum(held, dims.minimum(length, local_window_size)), held + tokens
+        gone, going = (_evicted(b, n, held, local_window_size) for n in (start, b.Add(last, 1)))
+        filled = [_cached(b, *pair, b.Sub(start, gone), length) for pair in pairs]
+        kept = b.Min(_counted_from(b, b.Sub(going, gone), room), length - 1)
+        kept = compose.reshape(b, kept, (batch, 1, room, 1))
+        kept = compose.broadcast_to(b, kept, (batch, kv_num_heads, room, k.shape[3]))
+        present = [b.GatherElements(x, kept, axis=2) for x in filled]
+        at = b.Sub(at, compose.unsqueeze(b, gone, 1))
+    else:
+        present = [_cached(b, *pair, start, dims.maximum(length, held)) for pair in pairs]
+        filled = [compose.narrow(b, x, 2, 0, length) for x in present]
     k, v = (compose.repeat(b, x, [1, num_heads // kv_num_heads, 1, 1]) for x in filled)
     scores = _scores(b, q, k, scale)
     if softcap:

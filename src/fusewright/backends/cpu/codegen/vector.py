@@ -313,3 +313,13 @@ def transposed(rows: Sequence[Vec]) -> list[Vec]:
         pairs = zip(rows[:half], rows[half:], strict=True)
         rows = [a.shuffle([i + skip for i in low], b) for a, b in pairs for skip in (0, lanes // 2)]
     return list(rows)
+
+
+def summed_apart(vectors: list[Vec]) -> Vec:
+    """Lane i is the sum of vector i. There are as many as each has lanes."""
+    lanes = vectors[0].lanes
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        evens, odds = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
+        vectors = [a.shuffle(evens, b) + a.shuffle(odds, b) for a, b in pairs]
+    return vectors[0]

@@ -17,6 +17,7 @@ from fusewright.backends.cpu.kernels.product import Product, tile_of
 from fusewright.backends.cpu.kernels.record import kernel
 from fusewright.backends.cpu.ops.packed import (
     PACKED_CONV,
+    has_thin_panels,
     is_pointwise_conv,
     is_stem,
     optional_inputs,
@@ -45,7 +46,10 @@ def _loads(anchor: Node, position: int, node: Node) -> bool:
 
 def _is_stem(conv: Node) -> bool:
     return (
-        conv.op is PACKED_CONV and is_stem(conv.inputs[0], conv.attrs) and "parts" not in conv.attrs
+        conv.op is PACKED_CONV
+        and not has_thin_panels(conv)
+        and is_stem(conv.inputs[0], conv.attrs)
+        and "parts" not in conv.attrs
     )
 
 
@@ -73,7 +77,13 @@ def _is_narrow(k: Kernel) -> bool:
     With many input channels, copying the band costs as much as sliding saves.
     """
     x, attrs = k.anchor.inputs[0], k.anchor.attrs
-    if "parts" in attrs or x.rank != 4 or x.dtype.kind != "f" or x.shape[-1] not in range(LONG_TAP):
+    if (
+        "parts" in attrs
+        or has_thin_panels(k.anchor)
+        or x.rank != 4
+        or x.dtype.kind != "f"
+        or x.shape[-1] not in range(LONG_TAP)
+    ):
         return False
     across = window_axes(x.shape[1:-1], attrs["filters"][2:], **attrs)[1]
     return sliding.slides(across, attrs["group"], tile_of(k))

@@ -12,7 +12,7 @@ import numpy as np
 
 from fusewright.backends.cpu.codegen import vector_math
 from fusewright.backends.cpu.codegen.memory import Pointer
-from fusewright.backends.cpu.codegen.vector import F32, Vec, fma, where
+from fusewright.backends.cpu.codegen.vector import F32, Vec, fma, summed_apart, where
 from fusewright.backends.cpu.kernels.elements import element, row_index, trace
 from fusewright.backends.cpu.kernels.heads import Heads
 from fusewright.backends.cpu.kernels.kernel import Span
@@ -46,16 +46,6 @@ def _group_size(h: Heads) -> int:
 
     sizes = (n for n in range(LARGEST_GROUP, 1, -1) if heads % n == 0 < heads)
     return next((n for n in sizes if shares(h.keys, n) and shares(h.values, n)), 1)
-
-
-def _summed_apart(vectors: list[Vec]) -> Vec:
-    """Lane i is the sum of vector i. There are as many as each has lanes."""
-    lanes = vectors[0].lanes
-    while len(vectors) > 1:
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        evens, odds = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
-        vectors = [a.shuffle(evens, b) + a.shuffle(odds, b) for a, b in pairs]
-    return vectors[0]
 
 
 class FewQueries:
@@ -115,7 +105,7 @@ class FewQueries:
                     (self.partial + (m * lanes + i) * lanes).store(total.get())
             with k.loop(self.group) as member:
                 rows = self.partial + member * lanes * lanes
-                scores = _summed_apart([(rows + i * lanes).load(lanes) for i in range(lanes)])
+                scores = summed_apart([(rows + i * lanes).load(lanes) for i in range(lanes)])
                 (self.scores + (member * RUN + start)).store(scores)
 
     def weigh(self, batch: Size, query: Size, run: Size, count: Size, row: Pointer) -> None:
@@ -159,12 +149,12 @@ class FewQueries:
             result = self._result(batch, query, run)
             result.store(share := vector_math.exp(result.load() - peak.get()))
             total.set(fma(share, (result + 1).load(), total.get()))
-        factor = 1 / total.get()
-        factor = where(total.get() > 0, factor, 0 if h.attrs["zero_nan"] else math.nan)
+        factor, undefined = 1 / total.get(), 0 if h.attrs["zero_nan"] else math.nan
         for span in k.spans(h.columns, lanes=self.lanes):
             mixed = k.variable(k.constant(0, F32, self.lanes))
             with k.loop(self.runs) as run:
                 result = self._result(batch, query, run)
                 values = (result + (self.lanes + span.start)).load(self.lanes)
-                mixed.set(fma(result.load() * factor, values, mixed.get()))
+                share = where(total.get() > 0, result.load() * factor, undefined)
+                mixed.set(fma(share, values, mixed.get()))
             h.finish(batch * h.queries + query, span, mixed.get())

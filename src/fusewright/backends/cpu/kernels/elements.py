@@ -174,9 +174,30 @@ def _emit(
     return done[expr]
 
 
+def _neighbours(k: Kernel, offset: Size, span: Span) -> tuple[Size, list[int]] | None:
+    """The lowest offset and each lane's distance from it, if those are fixed and short."""
+    lane = dims.symbol_in(k.lane(span.lanes))
+    if lane is None or isinstance(span.count, Dim) or span.count < 4:
+        return None
+    first, distances = dims.substitute(offset, {lane: 0}), [0]
+    for number in range(1, span.count):
+        distance = dims.substitute(offset, {lane: number}) - first
+        if isinstance(distance, Dim) or abs(distance) >= 2 * span.lanes:
+            return None
+        distances.append(distance)
+    fits = 0 < max(distances) - (least := min(distances)) < 2 * span.lanes
+    return (
+        (first + least, [n - least for n in distances]) if fits and k.lanes_of(first) == 1 else None
+    )
+
+
 def _load(k: Kernel, value: Value, at: Index, span: Span) -> Vec:
     offset, buffer = k.offset(value, at), k.buffer(value)
     stride, base = linear(offset, k.lane(span.lanes))
+    if stride not in (0, 1) and (near := _neighbours(k, offset, span)):
+        lowest, picks = near
+        read = k.span(0, 1 << max(picks).bit_length(), max(picks) + 1)
+        return read.load(buffer + lowest).shuffle(picks + [0] * (span.lanes - len(picks)))
     if stride is None or k.lanes_of(base) > 1 or k.lanes_of(stride) > 1:
         return buffer.gather(k.index(offset), span.mask)
     first = buffer + base

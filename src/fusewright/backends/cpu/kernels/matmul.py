@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 from fusewright.backends.cpu.codegen.memory import Pointer
 from fusewright.backends.cpu.codegen.vector import BF16
-from fusewright.backends.cpu.kernels import product, squares
+from fusewright.backends.cpu.kernels import dots, product, squares
 from fusewright.backends.cpu.kernels.elements import element, linear, trace
 from fusewright.backends.cpu.kernels.kernel import Kernel
 from fusewright.backends.cpu.kernels.product import Product
 from fusewright.backends.cpu.kernels.record import kernel
+from fusewright.backends.cpu.ops.packed import has_thin_panels
 from fusewright.ir import dims
 from fusewright.ir.dims import Size
 from fusewright.ir.expr import Index, Read, broadcast_index, flatten, unflatten
@@ -20,7 +21,10 @@ PRODUCT_DTYPES = ("float", "int32", "int64")
 
 
 def multiply(k: Kernel, p: Product) -> None:
-    (squares if "parts" in k.anchor.attrs else product).multiply(k, p)
+    method = (
+        squares if "parts" in k.anchor.attrs else dots if has_thin_panels(k.anchor) else product
+    )
+    method.multiply(k, p)
 
 
 @kernel(

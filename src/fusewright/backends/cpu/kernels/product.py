@@ -164,7 +164,8 @@ def multiply_block(
                 ahead=None if widened else ahead,
             )
             with k.when(last):
-                _add_excess(k, p, tile, out, table, height, panel_number, first_cell)
+                if tile.micro.saturates:
+                    _add_excess(k, p, tile, out, table, height, panel_number, first_cell)
                 finish_tile(k, tile, out, top + first_row, height, left, column, p.columns)
 
 

@@ -70,6 +70,10 @@ def rounds_input(conv: Node) -> bool:
     return panels.dtype.name == "bfloat16" and x.dtype != panels.dtype and "parts" not in conv.attrs
 
 
+def has_thin_panels(product: Node) -> bool:
+    return product.inputs[1].shape[-1] == 1
+
+
 def is_stem(x: Value, attrs: Mapping[str, Any]) -> bool:
     """Whether a convolution reads images of so few channels that it stages them as it goes."""
     few = x.rank == 4 and x.shape[-1] in range(FEW_CHANNELS)

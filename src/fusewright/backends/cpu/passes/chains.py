@@ -32,9 +32,11 @@ def _link(node: Node) -> Link | None:
     anchors = [part for part in parts if not is_pointwise(part)]
     if not anchors:
         is_view = node.op.name in ("Reshape", "Slice")
-        return None if is_view else Link(parts, result)
+        turns = any(p.attrs["perm"][-1] != p.output.rank - 1 for p in parts if "perm" in p.attrs)
+        return None if is_view or turns else Link(parts, result)
     anchor, *others = anchors
-    suits = anchor.op.name in ANCHORS and "parts" not in anchor.attrs and not others
+    by_lines = result.rank > 3 or anchor.op.name.startswith("packed")
+    suits = anchor.op.name in ANCHORS and by_lines and "parts" not in anchor.attrs and not others
     fixed = all(x.data is not None for x in anchor.inputs[1:])
     stacked = anchor.op.name == "packed_matmul" and math.prod(anchor.inputs[1].shape[:-3]) != 1
     keeps_shape = anchor.output.shape == result.shape

@@ -120,8 +120,12 @@ def _packing_rules(target: Target) -> list[Rule]:
     def pack_conv(b: Builder, context: Context, root: Node, x: Value, w: Value) -> Value | None:
         if not is_native(root):
             return None
+        filters, each = w.shape[0], w.shape[0] // root.attrs["group"]
         if is_depthwise(w.shape, root.attrs["group"]):
             return depthwise_conv(b, x, w, root.attrs)
+        if w.shape[1] == 1 < root.attrs["group"] and each in range(target.lanes):
+            repeated = compose.repeat(b, x, [*[1] * (x.rank - 1), each])
+            return depthwise_conv(b, repeated, w, {**root.attrs, "group": filters})
         rounded, narrow = bfloat.operands(b, target, context, x, w, 1)
         if w.data is None and x.rank == 4 and root.attrs["group"] == 1:
             # Training's kernels round their input as they stage it, and have no other unit.

@@ -9,7 +9,7 @@ from typing import Any
 from fusewright.backends.common.ops import is_depthwise
 from fusewright.backends.cpu.codegen.dot import I8
 from fusewright.backends.cpu.codegen.tiles import ROW_BYTES
-from fusewright.backends.cpu.codegen.vector import BF16, computed
+from fusewright.backends.cpu.codegen.vector import BF16, F32, computed
 from fusewright.backends.cpu.kernels.micro import micro_kernel
 from fusewright.backends.cpu.kernels.tile import Tile
 from fusewright.backends.cpu.ops import packed
@@ -54,6 +54,12 @@ def _panels(
         step = ROW_BYTES // first.dtype.itemsize
         padded = [_whole_cells(b, each, each.rank - 2, step) for each in matrices]
         return [pack(b, compose.concat(b, padded, -2), SQUARE)], {"parts": len(matrices)}
+    terms, columns = first.shape[-2:]
+    few = columns in range(1, target.lanes // 4 + 1) and dims.proves_at_most(
+        taps * target.lanes, terms
+    )
+    if few and first.dtype == F32 and first.data is not None:
+        return [pack(b, first, 1)], {}
     panels = pack(b, first, Tile.best(target, first.dtype, typical_columns).width)
     micro = micro_kernel(target, first.dtype)
     return split_excess(b, panels, taps) if micro and micro.saturates else [panels], {}
