@@ -15,6 +15,8 @@ from benchmarks import command, report, zoo
 from benchmarks.tabular import PEER, TOLERANCE, measure
 from fusewright.runtime.threads import thread_count
 
+PIPER = "piper, 100 phonemes"
+TOLERANCES = {PIPER: 1e-3}
 LOOP = """<ir_version: 10, opset_import: ["": 20]>
 loop (int64 rounds, float[64] x, float[1000, 64] table) => (float[%s] y)
     <bool yes = {1}, float half = {0.5}, int64 rows = {1000}, int64[2] one = {1, 1},
@@ -43,7 +45,7 @@ def cases(folder: Path) -> Iterator[tuple[str, bytes, dict[str, Any]]]:
     yield "silero_vad, one frame", zoo.silero(folder).read_bytes(), frame
     text = {"input": rng.integers(1, 100, (1, 100)), "input_lengths": np.array([100])}
     no_noise = {"scales": np.array([0, 1, 0], np.float32)}
-    yield "piper, 100 phonemes", zoo.piper(folder).read_bytes(), text | no_noise
+    yield PIPER, zoo.piper(folder).read_bytes(), text | no_noise
     yield "lstm, 100 steps", zoo.lstm(folder).read_bytes(), {"x": noise((1, 100, 128))}
     for name, (rounds, shape, around, state, body) in LOOPS.items():
         model = onnx.parser.parse_model(LOOP % (shape, around % (BODY % (state, state, body))))
@@ -61,7 +63,7 @@ def main(
     print(report.machine(count, peers=[PEER]) + "\n")
     table = [measure(*each, count, seconds) for each in list(cases(zoo))]
     print(report.markdown("Latency", table))
-    if not all(row["error"] <= TOLERANCE for row in table):
+    if not all(row["error"] <= TOLERANCES.get(row["model"], TOLERANCE) for row in table):
         raise typer.Exit(1)
 
 

@@ -133,3 +133,44 @@ def test_grouped_attention_on_a_borrowed_cache(rotary):
     attrs = GROUPED | {"do_rotary": rotary, "k_quant_type": "NONE", "v_quant_type": "NONE"}
     model, feed = single("GroupQueryAttention", operands, domain="com.microsoft", **attrs)
     assert_same(fw.compile(model).run(feed).values(), in_onnxruntime(model, feed))
+
+
+@pytest.mark.parametrize("capacity", [0, 3, 5])
+def test_a_sliding_cache_over_several_steps(capacity):
+    """ONNX Runtime needs room for the window from the start. Rows out of use may differ."""
+    attrs = GROUPED | {"local_window_size": 3, "sliding_window_cache": 1}
+    ours, theirs = ([np.zeros((1, 2, n, 16), "f")] * 2 for n in (capacity, capacity or 3))
+    total = 0
+    for tokens in (2, 1, 1, 4, 1, 1):
+        total += tokens
+        new, lengths = [x(1, tokens, n) for n in (64, 32, 32)], [i32([total - 1]), i32(total)]
+        mine, other = (
+            single("GroupQueryAttention", new + cache + lengths, domain="com.microsoft", **attrs)
+            for cache in (ours, theirs)
+        )
+        got, *ours = fw.compile(mine[0], backend="reference").run(mine[1]).values()
+        expected, *theirs = in_onnxruntime(*other)
+        used = min(total, 3)
+        assert_same([got, ours[0][:, :, :used]], [expected, theirs[0][:, :, :used]])
+
+
+def test_a_bound_cache_is_updated_in_place():
+    from fusewright.compat import onnxruntime as ort
+
+    caches = [x(1, 2, 9, 16), x(1, 2, 9, 16)]
+    operands = [x(1, 1, 64), x(1, 1, 32), x(1, 1, 32), *caches, i32([5]), i32(6)]
+    model, feed = single("GroupQueryAttention", operands, domain="com.microsoft", **GROUPED)
+    expected, before = in_onnxruntime(model, feed), caches[0].copy()
+    session = ort.InferenceSession(model.SerializeToString())
+    binding = session.io_binding()
+    for name, array in feed.items():
+        binding.bind_ortvalue_input(name, ort.OrtValue.ortvalue_from_numpy(array))
+    binding.bind_output("y0")
+    for name, cache in zip(("y1", "y2"), caches, strict=True):
+        binding.bind_ortvalue_output(name, ort.OrtValue.ortvalue_from_numpy(cache))
+    session.run_with_iobinding(binding)
+    assert_same(
+        [binding.get_outputs()[0].numpy(), caches[0][:, :, :6]],
+        [expected[0], expected[1][:, :, :6]],
+    )
+    np.testing.assert_array_equal(caches[0][:, :, 6:], before[:, :, 6:])  # A copy has zeros there.

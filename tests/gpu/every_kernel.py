@@ -9,6 +9,7 @@ from fusewright.ir.rebuild import splice
 from fusewright.ops import adjoints
 from fusewright.scan import Program, ProgramBuilder
 from tests.gpu.support import EMULATED
+from tests.kernels.test_decoding import attend, blockwise
 from tests.kernels.test_elementwise import every_formula
 from tests.train.test_resunit import step_graph, unit
 
@@ -50,6 +51,13 @@ def integers():
     ), "fp32"
 
 
+def decoding():
+    b = ProgramBuilder()
+    q = b.MatMul(b.data([1, 2, "s", 70]), blockwise(b, 70, 16, zeros="whole"))
+    cache = b.write_cache(b.data([1, 2, "p", 16]), q, b.data([1], 2, 5, "int64"), length=40)
+    return b.program([attend(b, q, cache, cache), cache], [{"s": 1, "p": 5}]), "fp32"
+
+
 def training():
     program = unit(1, "none")
     step = step_graph(program.graph)
@@ -69,6 +77,7 @@ PROGRAMS = {
     **{precision: partial(layers, precision) for precision in ("fp32", "fp16", "bf16")},
     "windows_and_rows": windows_and_rows,
     "integers": integers,
+    "decoding": decoding,
     "training": training,
     **{
         dtype: partial(formulas, dtype)

@@ -36,6 +36,12 @@ def _expand_conv(
     return b.conv_nhwc(summed(b, x), summed(b, w), **attrs)
 
 
+define(
+    "matmul_by_blocks",  # Its weights are the operands of a `dequantize_blocks`.
+    expand=lambda b, a, *weights, **attrs: b.MatMul(a, b.dequantize_blocks(*weights, **attrs)),
+    family="matmul",
+    portable=False,
+)
 BY_ROWS = (
     define("matmul_by_rows", expand=_expand_matmul, family="matmul", portable=False),
     define("conv_by_rows", expand=_expand_conv, family="conv", portable=False),

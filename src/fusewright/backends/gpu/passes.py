@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from fusewright.backends.common.conv_transpose import by_phases
@@ -17,10 +18,11 @@ from fusewright.ir import dims
 from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Node, Value
 from fusewright.ops import compose
+from fusewright.ops.blockwise import DEQUANTIZE_BLOCKS
 from fusewright.passes.folding import COMMON_SUBEXPRESSIONS
-from fusewright.passes.patterns import constant, op
+from fusewright.passes.patterns import Leaf, constant, op
 from fusewright.passes.pipeline import Pass, in_turn
-from fusewright.passes.rewrite import rewrite_pass, rule
+from fusewright.passes.rewrite import producer, rewrite_pass, rule
 from fusewright.passes.simplify import MERGE_MOVEMENT, merge_transposes
 from fusewright.passes.standard import CLEAN_UP, GROUPING, UNGROUP
 
@@ -56,6 +58,13 @@ def _conv(b: Builder, x: Value, w: Value, attrs: Mapping[str, Any], *fill: Value
 @rule(op("MatMul", "a", constant("w")))
 def float_matmul(b: Builder, root: Node, a: Value, w: Value) -> Value | None:
     return _matmul(b, a, w) if SUPPORT.is_native(root) else None
+
+
+@rule(op("MatMul", "a", Leaf("w", lambda w: w.node and w.node.op is DEQUANTIZE_BLOCKS)))
+def keep_blocks(b: Builder, root: Node, a: Value, w: Value) -> Value | None:
+    weights = producer(w)
+    kept = SUPPORT.is_native(root) and w.size != 0
+    return b.matmul_by_blocks(a, *weights.inputs, **weights.attrs) if kept else None
 
 
 @rule(op("conv_nhwc", "x", "w"))
@@ -129,6 +138,7 @@ _RULES = [
     byte_conv,
 ]
 LOWER = in_turn(
+    replace(rewrite_pass("lower", [keep_blocks]), rewrites=()),
     Pass("lower", lambda graph, context: SUPPORT.expand_others(graph)),
     rewrite_pass("lower", _RULES),
     Pass("lower", COMMON_SUBEXPRESSIONS.run),
@@ -138,6 +148,7 @@ DEFAULT = (*CLEAN_UP, INTEGER, DEQUANTIZE_WEIGHTS, CHANNELS_LAST, MERGE_MOVEMENT
 
 
 def pipeline(chosen: Sequence[Pass]) -> Sequence[Pass]:
-    """The CPU's Winograd pass can be named too. It has no kernel here, and is left out."""
-    early = (each for each in chosen if each not in _LATE and each.name != "winograd")
+    """The CPU's own passes can be named too. They have no kernels here, and are left out."""
+    foreign = ("winograd", "split_products", "chain_layers")
+    early = (each for each in chosen if each not in _LATE and each.name not in foreign)
     return (UNGROUP, *early, LOWER, *(each for each in _LATE if each in chosen))

@@ -99,17 +99,34 @@ def _loads(anchor: Node, position: int, node: Node) -> bool:
     return node.op.name == "Transpose" or loads_left_rows(anchor, 0, node)
 
 
+def _dequantized(k: Kernel, column: Size, term: Size, mask: Mask) -> Tensor:
+    """A tile of blockwise weights, which stay packed in memory."""
+    (_, packed, scales, *zeros), attrs = k.job.anchor.inputs, k.job.anchor.attrs
+    bits, each, block = attrs["bits"], 8 // attrs["bits"], term // attrs["block"]
+    byte = operand(k, packed, (column, block, term % attrs["block"] // each), mask).to(I32)
+    number = byte >> k.index(term % each * bits).to(I32) & (1 << bits) - 1 if each > 1 else byte
+    zero = operand(k, zeros[0], (column, block), mask).to(F32) if zeros else 1 << bits - 1
+    return (number.to(F32) - zero) * operand(k, scales, (column, block), mask).to(F32)
+
+
 def _flops(node: Node) -> Size:
     return 2 * node.output.size * node.inputs[0].shape[-1]
 
 
 @kernel("MatMul", dtypes=FLOATS, loads=_loads, flops=_flops)
+@kernel(
+    "matmul_by_blocks",
+    dtypes=FLOATS,
+    loads=lambda anchor, position, node: position == 0 and _loads(anchor, position, node),
+    flops=_flops,
+    half_operands="as_made",
+)
 @kernel("matmul_by_rows", dtypes=(*FLOATS, "int32"), loads=_loads, flops=_flops)
 def matmul(job: Job) -> None:
     """Where all matrices of a stack share the right operand, they are one tall matrix."""
-    (a, b), y = job.anchor.inputs, job.anchor.output
+    (a, b, *per_block), y = job.anchor.inputs, job.anchor.output
     by_rows = job.anchor.op.name == "matmul_by_rows"
-    outer = () if dims.prod(b.shape[:-2]) == 1 else y.shape[:-2]
+    outer = () if per_block or dims.prod(b.shape[:-2]) == 1 else y.shape[:-2]
     tall = y.shape[len(outer) : -1]
 
     def left(k: Kernel, batch: Size, row: Lanes, inner: Lanes) -> Tensor:
@@ -118,6 +135,8 @@ def matmul(job: Job) -> None:
         return operand(k, a, (*at, inner.position), row.mask & inner.mask)
 
     def right(k: Kernel, batch: Size, inner: Lanes, column: Lanes) -> Tensor:
+        if per_block:
+            return _dequantized(k, column.position, inner.position, inner.mask & column.mask)
         stack = (
             broadcast_index(unflatten(batch, outer), outer, b.shape[:-2])
             if outer
@@ -134,5 +153,9 @@ def matmul(job: Job) -> None:
     sizes = dims.prod(outer), dims.prod(tall), y.shape[-1], a.shape[-1]
     padded = b.shape[-1] if by_rows else None
     multiply(
-        job, Product("matmul", operand_dtype(job, [a, b]), *sizes, left, right, padded), conclude
+        job,
+        Product(
+            "matmul", operand_dtype(job, [a] if per_block else [a, b]), *sizes, left, right, padded
+        ),
+        conclude,
     )
