@@ -16,7 +16,8 @@ from benchmarks.resunit import FusewrightTrainer, ResidualNetwork, TorchTrainer,
 from fusewright.measure.timing import race
 
 RATE, LEAD = 0.001, 1.3
-VARIANTS = {"fused": {}, "unfused": {"skip": ["resunit"]}, "fused, float16": {"amp": "fp16"}}
+VARIANTS = {"fused": {}, "unfused": {"skip": ["resunit"]}}
+VARIANTS |= {"fused, float16": {"amp": "fp16"}, "fused, bfloat16": {"amp": "bf16"}}
 
 
 def milliseconds(network: ResidualNetwork, threads: int, seconds: float) -> dict[str, float]:

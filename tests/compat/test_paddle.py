@@ -223,12 +223,17 @@ def test_a_declared_size_gives_way_as_in_paddle(tmp_path):
     assert predictor._model.engine is engine
 
 
+def test_bfloat16_is_that_precision(config):
+    config.enable_mkldnn_bfloat16()
+    predictor = paddle_infer.create_predictor(config)
+    assert predictor._model.engine._recipe.options.precision == "bf16"
+
+
 @pytest.mark.parametrize(
     ("call", "arguments", "warning"),
     [
         ("enable_xpu", [1024], "'xpu'"),
         ("enable_custom_device", ["npu"], "'npu'"),
-        ("enable_mkldnn_bfloat16", [], "no Bfloat16"),
         ("enable_mkldnn_int8", [], "fusewright quantize"),
         ("enable_low_precision_io", [], "follow enable_low_precision_io"),
         ("enable_tensorrt_dla", [0], "follow enable_tensorrt_dla"),

@@ -8,12 +8,12 @@ from tests.kernels.test_decoding import CARRY, decoder, decoders, products, step
 
 
 def test_blockwise_weights_stay_packed():
-    scan_kernels(products(), uses="matmul_by_blocks", examples=6)
+    scan_kernels(products(), uses="matmul_by_blocks", examples=10)
 
 
 def test_caches_and_attention():
-    scan_kernels(writes(), examples=4)
-    scan_kernels(decoders(), uses="attention", examples=2)
+    scan_kernels(writes(), examples=10)
+    scan_kernels(decoders(), uses="attention", examples=2, min_success=2)
 
 
 def test_a_stream():

@@ -195,3 +195,21 @@ def test_a_large_mean_costs_no_variance():
     program = b.program(b.channel_moments(b.data([4, 9, 50, 16], 10_000, 10_001)))
     (got,) = fw.compile(program.graph).run(program.feeds[0]).values()
     np.testing.assert_allclose(got[1], program.feeds[0]["x0"].var((0, 1, 2), np.float64), rtol=1e-3)
+
+
+@pytest.mark.parametrize("target", ["avx512bf16", "amx"])
+def test_bfloat16_trains_as_float32_does(target):
+    network = ResidualNetwork(True, size=8)
+    model, feed = network.onnx(), {"x": network.batch(0)}
+    narrow, wide = (
+        fw.train.Trainer(model, optimizer=fw.train.SGD(lr=1), amp=amp, backend=BACKENDS[target])
+        for amp in ("bf16", None)
+    )
+    assert "bfloat16" in str(narrow.graph) and counts(narrow.graph) == counts(wide.graph)
+    before = wide.parameters
+    assert narrow.step(feed) == pytest.approx(wide.step(feed), rel=1e-2)
+    changes = [
+        np.concatenate([(each.parameters[name] - before[name]).ravel() for name in before])
+        for each in (narrow, wide)
+    ]
+    assert 0 < relative(*changes) < 0.1

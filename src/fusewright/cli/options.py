@@ -59,7 +59,7 @@ Precision = Annotated[
     Option(
         "--precision",
         metavar="NAME",
-        help="fp32, or fp16 to allow 16-bit floats. The gpu back end also has bf16.",
+        help="fp32, or bf16 or fp16 to allow 16-bit floats.",
     ),
 ]
 Device = Annotated[

@@ -115,7 +115,7 @@ class CpuRegion:
         rooms = {inputs[i].buffer.shape[-2] if type(inputs[i]) is Lent else None for i in places}
         if None in rooms:
             for i in places:
-                inputs[i] = np.require(inputs[i], requirements="CA")
+                inputs[i] = np.require(inputs[i], requirements=["C", "A"])
             return 0, inputs[i].shape[-2], length
         if len(rooms) > 1 or (room := rooms.pop() or 0) < length:
             room = room_for(length)

@@ -258,8 +258,7 @@ def flops(node: Node) -> Size:
     return 2 * product.size * (q.shape[-1] + values.shape[-1])
 
 
-@kernel("attention", dtypes=("float32",), flops=flops, half_operands="as_made")
-def attention(k: Kernel, many: Callable[[Heads], None] = lambda h: Attention(h).run()) -> None:
+def attend(k: Kernel, many: Callable[[Heads], None]) -> None:
     """Where there may be far fewer queries than keys, the kernel chooses its way at run time."""
     h, tasks = Heads(k), list[Size]()
     decodes = h.queries != h.length and not is_contiguous(
@@ -273,3 +272,8 @@ def attention(k: Kernel, many: Callable[[Heads], None] = lambda h: Attention(h).
             many(h)
         tasks.append(k.tasks * (few if is_few else 1 - few))
     k.tasks = sum(tasks)
+
+
+@kernel("attention", dtypes=("float32",), flops=flops, half_operands="as_made")
+def attention(k: Kernel) -> None:
+    attend(k, lambda h: Attention(h).run())

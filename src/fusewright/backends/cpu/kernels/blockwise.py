@@ -27,7 +27,7 @@ AHEAD_BYTES = 2048
 class _Blockwise:
     def __init__(self, k: Kernel) -> None:
         self.k, (self.a, self.cells, self.scales, *self.zeros) = k, k.anchor.inputs
-        self.bits, self.block = k.anchor.attrs["bits"], k.anchor.attrs["block"]
+        self.bits, self.block = (int(k.anchor.attrs[name]) for name in ("bits", "block"))
         _, self.blocks, width = dims.static(self.scales.shape)
         self.tile = Tile.of_panels(k.target, F32, width)
         self.each, self.deep = CELL_BITS // self.bits, self.blocks * self.block

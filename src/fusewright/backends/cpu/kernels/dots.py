@@ -16,11 +16,9 @@ def multiply(k: Kernel, p: Product) -> None:
     (columns,), lanes, weights = dims.static([p.columns]), k.target.lanes, k.anchor.inputs[1]
     width = 1 << (columns - 1).bit_length()
     together, terms = min(lanes // width, 8), p.taps * p.depth
-    if k.lines:
-        batches, (first, count) = (0, p.batches), k.rows()
-    else:
-        most = dims.round_up(per_task(TASK_FLOPS, terms * lanes), together)
-        batches, (first, count) = k.blocks([p.batches, p.rows], [1, most])
+    most = dims.round_up(per_task(TASK_FLOPS, terms * lanes), together)
+    blocks = [(0, p.batches), k.rows()] if k.lines else k.blocks([p.batches, p.rows], [1, most])
+    batches, (first, count) = blocks
     table, sums = k.scratch(I64, p.taps * together), k.scratch(F32, 2 * lanes)
     with (
         k.loop(batches[1], start=batches[0]) as batch,

@@ -13,7 +13,7 @@ from fusewright.backends.cpu.codegen import tiles
 from fusewright.backends.cpu.codegen.memory import Pointer
 from fusewright.backends.cpu.codegen.tiles import LANES, ROW_BYTES
 from fusewright.backends.cpu.codegen.vector import BF16, F32, U8, U32, Vec, fma
-from fusewright.backends.cpu.kernels.attention import Attention, attention, flops
+from fusewright.backends.cpu.kernels.attention import Attention, attend, flops
 from fusewright.backends.cpu.kernels.heads import Heads
 from fusewright.backends.cpu.kernels.kernel import Kernel
 from fusewright.backends.cpu.kernels.matrix_unit import SPLIT
@@ -136,4 +136,4 @@ def split_attention(k: Kernel) -> None:
         with tiles.configured(k):
             _SplitAttention(h).run()
 
-    attention(k, on_tiles)
+    attend(k, on_tiles)

@@ -90,8 +90,7 @@ class _Squares:
         k, p, halves = self.k, self.p, range(0, SQUARE, LANES)
         probe = ((sums + halves[0]).load(LANES) + (sums + halves[1]).load(LANES)) * 0
         with k.when((probe != probe).any()):
-            for column in halves:
-                (sums + column).store(k.constant(0, F32, LANES))
+            sums.store(k.constant(0, F32, SQUARE))
             for tap, source in p.left(batch, row, 0):
                 with k.loop(p.depth) as d, k.loop(len(halves), step=LANES) as column:
                     term, weight = k.settle(tap * p.depth + d), k.constant(0, F32, LANES)

@@ -70,10 +70,8 @@ def _slide(
     groups = dims.ceildiv(width, pixels)
     most_groups = per_task(TASK_READS, work)
     most_lines = per_task(most_groups, groups)
-    if k.lines:
-        lines, run = [k.lines, (0, groups)]
-    else:
-        lines, run = k.blocks([dims.prod(line_shape), groups], [most_lines, most_groups])
+    grid = [dims.prod(line_shape), groups]
+    lines, run = [k.lines, (0, groups)] if k.lines else k.blocks(grid, [most_lines, most_groups])
     with k.loop(lines[1], start=lines[0]) as line, k.loop(run[1], start=run[0]) as group:
         image, *place = unflatten(line, line_shape)
         first_pixel = group * pixels

@@ -110,8 +110,8 @@ def _rules(target: Target, magnifier: Callable[[Node], Node | None]) -> Pass:
         if not _is_plain(root) or w.dtype != F32:
             return None
         (filters,), costs = dims.static(w.shape[:1]), _costs(target, context, root)
-        costs[DIRECT] /= bfloat.speed_up(target, context, w)
-        patch = min(costs, key=costs.__getitem__)
+        speed_up = bfloat.speed_up(target, context, w)
+        patch = min(costs, key=lambda patch: costs[patch] / (speed_up if patch == DIRECT else 1))
         require(patch != DIRECT, "direct convolution is cheaper here")
         require(w.data is not None and np.isfinite(w.data).all(), "a weight is not finite")
         if reader := magnifier(root):
