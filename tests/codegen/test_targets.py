@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from fusewright.backends.cpu.kernels import matrix_unit, tile
 import fusewright as fw
 from fusewright.backends.cpu import CpuBackend, host
 from fusewright.backends.cpu.codegen.function import Function
@@ -68,6 +69,8 @@ def compiled_for(target):
     """A schedule of one region, and the modules that it was linked from."""
     backend = CpuBackend(target)
     lowered = lower(every_kind_of_kernel().graph, Options.of(backend=backend))
+    for routines in (tile, matrix_unit):
+        routines._compiled_routine.cache_clear()
     with mock.patch.object(
         Module, "object_code", autospec=True, side_effect=Module.object_code
     ) as made:

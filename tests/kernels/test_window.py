@@ -71,11 +71,11 @@ def mobile_blocks(draw):
         )
         return b.Conv(x, w, b.weights([filters]), group=group, pads=[taps // 2] * 4, **window)
 
-    x = conv(b.data(["n", 4, "h", 9]), channels)
+    x = conv(b.data(["n", 4, draw(st.sampled_from([8, 1])), 9]), channels)
     y = conv(x, channels, taps, channels)
     y = b.Mul(y, b.HardSigmoid(y, alpha=1 / 6, beta=0.5))
     gate = b.Sigmoid(conv(b.Relu(conv(b.ReduceMean(y, axes=(2, 3)), 4)), channels))
-    return b.program(b.Add(conv(b.Mul(y, gate), channels), x), runs(n=[1, 3], h=[8, 1]))
+    return b.program(b.Add(conv(b.Mul(y, gate), channels), x), runs(n=[1, 3]))
 
 
 def test_a_mobile_block_has_no_elementwise_kernel():
