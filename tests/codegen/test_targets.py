@@ -9,13 +9,13 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from fusewright.backends.cpu.kernels import matrix_unit, tile
 import fusewright as fw
 from fusewright.backends.cpu import CpuBackend, host
 from fusewright.backends.cpu.codegen.function import Function
 from fusewright.backends.cpu.codegen.linking import link
 from fusewright.backends.cpu.codegen.object_code import Module
 from fusewright.backends.cpu.codegen.vector import BF16, F32
+from fusewright.backends.cpu.kernels import matrix_unit, tile
 from fusewright.backends.cpu.layout import Planner
 from fusewright.backends.cpu.targets import TARGETS, best_target, current_target
 from fusewright.engine.compiler import lower

@@ -46,7 +46,7 @@ def _reduce(how: _Reduction, k: Kernel) -> None:
     walked = [size if axis in axes else 1 for axis, size in enumerate(x.shape[:split])]
     length = dims.prod(inner)
     # Several registers side by side hide the latency of adding to a total.
-    roomy = trailing and k.estimate(length) >= 16 * k.target.lanes
+    roomy = k.estimate(length) >= 16 * k.target.lanes if trailing else k.estimate(count) >= 64
     lanes = k.lanes_for(length, 16 // max(dtype.itemsize, 4) if roomy else 1)
 
     def add(total: Register, row: Size, turn: Size, span: Span) -> None:

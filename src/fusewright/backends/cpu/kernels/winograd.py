@@ -12,7 +12,7 @@ from __future__ import annotations
 from fusewright.backends.cpu.calling import THREADS
 from fusewright.backends.cpu.codegen.vector import BOOL, F32, I64, Vec, fma
 from fusewright.backends.cpu.kernels.elements import prefetch_row
-from fusewright.backends.cpu.kernels.kernel import Kernel
+from fusewright.backends.cpu.kernels.kernel import Kernel, Span
 from fusewright.backends.cpu.kernels.product import finish_tile, panel_spans, tile_of
 from fusewright.backends.cpu.kernels.record import kernel
 from fusewright.backends.cpu.kernels.tile import Tile
@@ -97,13 +97,18 @@ class _Winograd:
 
     def transform_in(self, patch: Size) -> None:
         for span in self.k.spans(self.channels, lanes=self.tile.lanes * self.cell):
-            rows = (
-                [span.load((self.pixels + n).load_pointer(self.stored) + span.start) for n in row]
-                for row in self.point_rows()
-            )
+            rows = ([self.pixel(n, span) for n in row] for row in self.point_rows())
             for point, value in both_axes(into_domain, rows):
                 row = self.domain + (patch * self.deep + point * self.plane)
                 (row.of(value.dtype) + span.start).store(value)
+
+    def pixel(self, n: int, span: Span) -> Vec:
+        """Some channels of a pixel. A large image is far away, so ask for the next patch's too."""
+        k, source = self.k, (self.pixels + n).load_pointer(self.stored) + span.start
+        far = k.estimate(self.x.size) * self.stored.itemsize > k.target.cache_bytes
+        if far and n % self.side >= 2:
+            (source + self.wide * k.pitch(self.x)).prefetch()
+        return span.load(source)
 
     def point_rows(self) -> list[range]:
         return [range(start, start + self.side) for start in range(0, self.points, self.side)]
