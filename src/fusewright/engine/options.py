@@ -29,7 +29,8 @@ class Options:
     """Make one with `of`, from the arguments of `compile`."""
 
     backend: Backend
-    passes: tuple[Pass, ...]
+    chosen: tuple[Pass, ...] | None
+    """None for the back end's own passes, which a start from the cache need not even import."""
     precision: str
     shapes: Shapes | None
     threads: int | None
@@ -53,12 +54,20 @@ class Options:
                 f"The {backend.name} back end has no precision {precision!r}. "
                 f"Use {' or '.join(backend.precisions)}; int8 comes from a model's own Q/DQ nodes."
             )
+        if passes is None and not (skip := [skip] if isinstance(skip, str) else list(skip)):
+            return cls(backend, None, precision, shapes, threads)
         chosen = select(backend.default_passes(), built_in_passes(), passes, skip)
         return cls(backend, tuple(chosen), precision, shapes, threads)
 
     @property
+    def passes(self) -> tuple[Pass, ...]:
+        return tuple(self.backend.default_passes()) if self.chosen is None else self.chosen
+
+    @property
     def users_passes(self) -> list[Pass]:
         """Those that no file can name."""
+        if self.chosen is None:
+            return []
         ours = (*self.backend.default_passes(), *built_in_passes())
         return [each for each in self.passes if each not in ours]
 
@@ -72,10 +81,12 @@ class Options:
 
     def stored(self) -> StoredOptions:
         """As a `skip` where that says the same, so that a later release adds its new passes."""
+        stored = StoredOptions(str(getattr(self.backend, "name", "")), precision=self.precision)
+        if self.chosen is None:
+            return stored
         users = self.users_passes
         names = [each.name for each in self.passes if each not in users]
         usual = [each.name for each in self.backend.default_passes()]
-        stored = StoredOptions(str(getattr(self.backend, "name", "")), precision=self.precision)
         if names and names == [name for name in usual if name in names]:
             return replace(stored, skip=[name for name in usual if name not in names])
         return stored if names == usual else replace(stored, passes=names)

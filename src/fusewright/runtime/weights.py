@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,9 @@ from fusewright.ir.graph import Clone, Graph, Node, Value
 from fusewright.ir.op import Array, DType
 from fusewright.ops.control import is_control
 from fusewright.runtime.memory import ALIGNMENT, allocate
+
+SHARED_BYTES = 32 << 20
+"""A larger block is filled by two threads. Most of the time goes to touching its new pages."""
 
 
 def gather(
@@ -27,11 +31,16 @@ def gather(
     for value, dtype in stored.items():
         offsets[value] = end
         end += dims.round_up(dims.static([value.size])[0] * dtype.itemsize, ALIGNMENT)
-    block, moved = allocate(end), {}
-    for value, offset in offsets.items():
-        home: Array = np.ndarray(dims.static(value.shape), stored[value], block, offset)
+    block = allocate(end)
+
+    def move(value: Value) -> Value:
+        home: Array = np.ndarray(dims.static(value.shape), stored[value], block, offsets[value])
         home[...] = value.data
-        moved[value] = _holding(value, home)
+        return _holding(value, home)
+
+    with ThreadPoolExecutor(2, "fusewright weights") as pool:
+        each = pool.map if end > SHARED_BYTES else map
+        moved = dict(zip(offsets, each(move, offsets), strict=True))
 
     def reading(graph: Graph) -> Graph:
         return graph.reading(moved).with_bodies(
