@@ -49,6 +49,20 @@ def keep_open_from(monkeypatch, size):
         monkeypatch.setattr(module, "KEPT_OPEN_FROM", size)
 
 
+STARTING = """
+import sys, fusewright as fw
+fw.compile(sys.argv[1])
+heavy = [n for n in sys.modules if n.startswith(("ml_dtypes", "llvmlite")) or ".cpu.kernels" in n]
+assert not heavy, heavy
+"""
+
+
+def test_a_start_from_the_cache_imports_no_compiler(tmp_path):
+    fw.save(layer(), tmp_path / "a.onnx")
+    fw.compile(tmp_path / "a.onnx")
+    subprocess.check_call([sys.executable, "-c", STARTING, tmp_path / "a.onnx"])
+
+
 def test_a_file_is_found_by_its_content_without_being_parsed(tmp_path, monkeypatch):
     fw.save(layer(), tmp_path / "a.onnx")
     first = fw.compile(tmp_path / "a.onnx")
