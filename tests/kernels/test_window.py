@@ -5,27 +5,27 @@ import pytest
 from hypothesis import strategies as st
 
 from fusewright import scan
+from fusewright.backends.cpu.targets import current_target
 from tests.kernels.support import both, runs, scan_kernels, widths
 from tests.kernels.test_product import with_epilogue
 
 
 @st.composite
-def windows(draw, op):
+def windows(draw, op, group=1):
     b, rank = scan.ProgramBuilder(), draw(st.sampled_from([2, 2, 1, 3]))
 
     def each(values):
         return [draw(values) for _ in range(rank)]
 
-    channels = draw(widths.filter(lambda n: n > 1))
+    channels = group * draw(widths.filter(lambda n: n > 1))
     kernel = each(st.sampled_from([3, 1, 2, 5] + [11] * (rank == 1)))
     pads = [draw(st.integers(0, taps // 2)) for taps in kernel * 2]
     attrs = {"strides": each(st.integers(1, 3)), "dilations": each(st.integers(1, 2)), "pads": pads}
     dtype = draw(st.sampled_from(["float32", "uint8", "int8"])) if op == "MaxPool" else "float32"
     x = b.data(["n", channels, *"hwd"[:rank]], -100, 100, dtype)
     if op == "Conv":
-        y = with_epilogue(
-            draw, b, b.Conv(x, b.weights([channels, 1, *kernel]), group=channels, **attrs), 1
-        )
+        w = b.weights([channels, group, *kernel])
+        y = with_epilogue(draw, b, b.Conv(x, w, group=channels // group, **attrs), 1)
     else:
         attrs |= {"count_include_pad": draw(st.integers(0, 1))} if op == "AveragePool" else {}
         y = b.op(op, x, kernel_shape=kernel, ceil_mode=draw(st.integers(0, 1)), **attrs)
@@ -43,6 +43,23 @@ def windows(draw, op):
 )
 def test_windows(op, kernel):
     scan_kernels(windows(op), uses=kernel, examples=16)
+
+
+@pytest.mark.parametrize("group", [2, 3, 4, 8])
+def test_small_groups(group):
+    fits = group in (2, 4, 8) and group < current_target().lanes
+    kernel = "small_group_conv" if fits else "packed_conv"
+    scan_kernels(windows("Conv", group), uses=kernel, examples=5, min_success=4)
+
+
+def test_a_small_group_keeps_its_infinity_to_itself():
+    b = scan.ProgramBuilder()
+    window = {"strides": [1], "dilations": [1], "pads": [1, 1]}
+    program = b.program(b.Conv(b.data([1, 12, 20]), b.weights([12, 2, 3]), group=6, **window))
+    program.feeds[0]["x0"][0, 2, 7] = np.inf
+    got, expected = both(program.graph, *program.feeds)
+    assert np.isinf(expected).sum() == 6
+    np.testing.assert_allclose(got, expected, atol=1e-5)
 
 
 def test_max_pool_keeps_nan():

@@ -1,4 +1,4 @@
-"""Pooling and depthwise convolution: a window slides over each channel by itself.
+"""Pooling, and convolution with tiny groups: a window slides over each vector of channels.
 
 A vector holds neighbouring channels. A few neighbouring pixels are computed together, so that an
 input pixel is loaded once for all the windows that cover it.
@@ -151,4 +151,30 @@ def depthwise(k: Kernel) -> None:
         0,
         lambda total, x, weight: fma(x, weight, total),
         lambda tap, span: span.load(k.at(w, *tap, span.start)),
+    )
+
+
+@kernel(
+    "small_group_conv",
+    dtypes=("float32",),
+    loads=loads_bytes,
+    flops=lambda node: 2 * node.output.size * dims.prod(node.inputs[1].shape[:-1]),
+)
+def small_groups(k: Kernel) -> None:
+    """Each channel of a group is spread over the group's lanes in turn."""
+    x, w = k.anchor.inputs
+    *taps, each = dims.static(w.shape[:-1])
+
+    def combine(total: Vec, x: Vec, weights: list[Vec]) -> Vec:
+        for i, weight in enumerate(weights):
+            spread = x.splat(weight.lanes).shuffle([n - n % each + i for n in range(weight.lanes)])
+            total = fma(spread, weight, total)
+        return total
+
+    _slide(
+        k,
+        window_axes(x.shape[1:-1], taps, **k.anchor.attrs),
+        0,
+        combine,
+        lambda tap, span: [span.load(k.at(w, *tap, i, span.start)) for i in range(each)],
     )

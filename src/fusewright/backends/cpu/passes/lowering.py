@@ -15,6 +15,7 @@ from fusewright.backends.cpu.codegen.vector import F32, has_registers_for
 from fusewright.backends.cpu.kernels.tile import Tile
 from fusewright.backends.cpu.ops.blockwise import CELL_BITS, blockwise_matmul
 from fusewright.backends.cpu.ops.places import non_zero
+from fusewright.backends.cpu.ops.small_groups import has_small_groups, small_group_conv
 from fusewright.backends.cpu.passes import bfloat, packing
 from fusewright.backends.cpu.passes.integer import integer_rules
 from fusewright.backends.cpu.support import SUPPORT, is_native
@@ -126,6 +127,9 @@ def _packing_rules(target: Target) -> list[Rule]:
         if w.shape[1] == 1 < root.attrs["group"] and each in range(target.lanes):
             repeated = compose.repeat(b, x, [*[1] * (x.rank - 1), each])
             return depthwise_conv(b, repeated, w, {**root.attrs, "group": filters})
+        fixed = w.data is not None and w.dtype == F32
+        if fixed and has_small_groups(w.shape, root.attrs["group"], target.lanes):
+            return small_group_conv(b, x, w, root.attrs)
         rounded, narrow = bfloat.operands(b, target, context, x, w, 1)
         if w.data is None and x.rank == 4 and root.attrs["group"] == 1:
             # Training's kernels round their input as they stage it, and have no other unit.
