@@ -4,6 +4,7 @@ from itertools import pairwise
 from unittest import mock
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import strategies as st
 
@@ -174,6 +175,67 @@ def test_a_run_that_fails_after_writing_leaves_the_stream_as_it_was():
     with pytest.raises(fw.FusewrightError, match="out of range"):
         run(4, 9)
     assert [run(5, -1), run(6, 3), run(7, 2)] == [5, 5, 3]
+
+
+GROWING = """<ir_version: 11, opset_import: ["": 24, "com.microsoft": 1]>
+g (float[1, s, 32] q, float[1, s, 32] k, float[1, s, 32] v,
+    float[1, 2, p, 16] k0, float[1, 2, p, 16] v0) => (float[] y, float[] k1, float[] v1) {
+    y, k1, v1 = %s }"""
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        'Attention<q_num_heads = 2, kv_num_heads = 2, is_causal = 1>(q, k, v, "", k0, v0)',
+        'com.microsoft.MultiHeadAttention<num_heads = 2>(q, k, v, "", "", "", k0, v0)',
+    ],
+)
+def test_the_cache_of_an_attention_op_grows_in_place(node):
+    model, random = onnx.parser.parse_model(GROWING % node), np.random.default_rng(0)
+    ours, plain = (
+        fw.compile(model, backend=name).stream(carry={"k1": "k0", "v1": "v0"})
+        for name in ("cpu", "reference")
+    )
+    buffers = []
+    for count in (5, 1, 1, 2):
+        feed = {name: random.normal(size=(1, count, 32)).astype("f") for name in "qkv"}
+        np.testing.assert_allclose(ours.run(feed)["y"], plain.run(feed)["y"], atol=1e-5)
+        buffers.append(ours._held["v0"].buffer)
+    assert buffers[1] is buffers[2] is buffers[3]
+
+
+STATIC = """<ir_version: 11, opset_import: ["": 24]>
+g (float[2, 3, 16, 8] past, float[2, 3, s, 8] new, int64[2] at, int64 pick)
+    => (float[2, 3, 16, 8] present, float[2, 3, s, 8] y, float[3, 16, 8] picked) {
+    present = TensorScatter<mode = "%s">(past, new, at)
+    y = Attention(new, present, present)
+    picked = Gather(present, pick) }"""
+
+
+@pytest.mark.parametrize("mode", ["linear", "circular"])
+def test_a_stream_scatters_in_place_and_undoes_a_run_that_fails(mode):
+    model, random = onnx.parser.parse_model(STATIC % mode), np.random.default_rng(0)
+    ours, plain = (
+        fw.compile(model, backend=name).stream(carry={"present": "past"})
+        for name in ("cpu", "reference")
+    )
+
+    def feed(count, at, pick=0):
+        return {"new": random.normal(size=(2, 3, count, 8)).astype("f"), "at": at, "pick": pick}
+
+    faults = [feed(2, [0, 1], pick=2), feed(1, [0, 1, 2]), {"at": [0, 0]}]
+    faults += [feed(3, [0, 15])] * (mode == "linear")
+    buffers = []
+    for good in feed(3, [0, 2]), feed(1, [3, 5]), feed(2, [1, 14]), feed(1, [4, 0], pick=1):
+        got, expected = ours.run(good), plain.run(good)
+        np.testing.assert_array_equal(got["picked"], expected["picked"])
+        np.testing.assert_allclose(got["y"], expected["y"], atol=1e-5)
+        buffers.append(ours._held["past"].buffer)
+        for bad in faults:
+            with pytest.raises(fw.FusewrightError):
+                ours.run(bad)
+            np.testing.assert_array_equal(ours._held["past"], plain._held["past"])
+    assert all(a is b for a, b in pairwise(buffers))
 
 
 def test_a_result_keeps_its_memory_for_as_long_as_any_view_of_it_lives():

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fusewright.engine.journal import Journal
 from fusewright.errors import InputError
 from fusewright.forking import new_lock
 from fusewright.ir import dims
@@ -28,7 +29,8 @@ class Stream:
         self._graph, self._run = graph, run
         self._inputs = {value.name: value for value in graph.inputs}
         self._carry = _checked(carry, self._inputs, graph.outputs)
-        self._lent = [name for output, name in self._carry.items() if lendable.get(name) == output]
+        lent = (name for output, name in self._carry.items() if lendable.get(name) == output)
+        self._journal = Journal(graph, lent)
         self._ties = _ties(graph)
         fed = (value for value in graph.inputs if value.name not in carry.values())
         self._fed = dims.symbols_of(size for value in fed for size in value.shape)
@@ -47,11 +49,13 @@ class Stream:
         if not isinstance(inputs, Mapping):
             raise InputError(f"run() takes a dict of inputs, not a {type(inputs).__name__}.")
         with self._lock:
-            outputs = self._run({**(self._held or self._zeros(inputs)), **inputs})
-            held = {name: outputs.pop(output) for output, name in self._carry.items()}
-            for name in self._lent:
-                held[name] = held[name] if type(held[name]) is Lent else Lent(held[name])
-            self._held = held
+            feed = {**(self._held or self._zeros(inputs)), **inputs}
+            with self._journal.undoing(feed):
+                outputs = self._run(feed)
+                held = {name: outputs.pop(output) for output, name in self._carry.items()}
+                for name in self._journal.lendable:
+                    held[name] = held[name] if type(held[name]) is Lent else Lent(held[name])
+                self._held = held
             return outputs
 
     def reset(self) -> None:

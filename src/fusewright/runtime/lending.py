@@ -16,6 +16,7 @@ class Lent:
     """The first positions of a dense `buffer`, along its last axis but one. It never changes.
 
     A run writes beyond those positions, and gives a longer one. So if it fails, this one holds.
+    Only a scatter writes among them, which `engine.journal` can undo.
     """
 
     __slots__ = ("buffer", "dtype", "shape")

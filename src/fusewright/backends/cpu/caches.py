@@ -1,4 +1,4 @@
-"""Which of a region's inputs are caches that can grow in place."""
+"""Which of a region's inputs are caches that can be updated in place."""
 
 from __future__ import annotations
 
@@ -36,12 +36,18 @@ def find_caches(
         return node in work and all(anchor.op.name in _READERS for anchor in anchors(node))
 
     made, work, found = {v for node in nodes for v in node.outputs}, set(storage.work), {}
+    overwritten = {}  # These keep their length, so they are dense for any reader.
     for node in (node for node in storage.work if node.output in exported):
         match anchors(node):
             case [Node(op=op, inputs=(past, *_))] if op is WRITE_CACHE and past in node.inputs:
                 given = past not in made and past.data is None and readers[past] == [node]
                 if given and all(map(reads_any_room, readers[node.output])):
                     found[past] = node.output
+            case [Node(op=op, inputs=(past, *_))] if op is node.op and op.name == "ScatterND":
+                given = past not in made and past.data is None and readers[past] == [node]
+                if given and past.rank > 2:
+                    overwritten[past] = node.output
+    found = found or overwritten
     lengths = [(past.shape[-2], present.shape[-2]) for past, present in found.items()]
     usual = max(lengths, key=lengths.count, default=None)
     return {past: found[past] for past, own in zip(found, lengths, strict=True) if own == usual}
