@@ -22,6 +22,7 @@ TENSOR_CORES = {
     "bf16": "BF16",
     "integers": "S8",
     "training": "TF32",
+    "decoding": "TF32",
 }
 
 

@@ -8,48 +8,58 @@ import fusewright as fw
 from fusewright import scan
 from tests.kernels.support import kernel_ops, runs, scan_kernels
 
-LAYERS = ["depthwise", "pointwise", "dense", "pool", "upsample", "transposed", "matmul"]
+LAYERS = ["depthwise", "pointwise", "dense", "pool", "average", "upsample", "transposed", "matmul"]
 
 
 def layer(draw, b, x, kind):
-    channels, filters = x.shape[1], draw(st.sampled_from([20, 3, 37]))
+    (n, channels, h, *rest), rank = x.shape, x.rank - 2
+    filters, ones = draw(st.sampled_from([20, 3, 37])), [1] * rank
     taps, stride = draw(st.sampled_from([3, 2, 5])), draw(st.sampled_from([1, 1, 2]))
-    pads = draw(st.lists(st.integers(taps // 2, taps - 1), min_size=4, max_size=4))
-    window = {"strides": (stride, 1), "dilations": (1, 1), "pads": pads}
-    plain = {"group": 1, "dilations": (1, 1), "pads": [0] * 4}
+    kernel, dilation = [taps, *[taps if rank == 2 else 2] * (rank - 1)], draw(st.integers(1, 2))
+    pads = [draw(st.integers(size // 2, size - 1)) for size in kernel * 2]
+    window = {"strides": (stride, *ones[1:]), "dilations": ones, "pads": pads}
+    plain = {"group": 1, "dilations": ones, "pads": [0] * 2 * rank}
+    last, first = (0, *range(2, x.rank), 1), (0, rank + 1, *range(1, rank + 1))
     match kind:
         case "depthwise":
-            y = b.Conv(x, b.weights([channels, 1, taps, taps], -0.4, 0.4), group=channels, **window)
+            window |= {"dilations": (dilation, *ones[1:])}
+            pads[0], pads[rank] = dilation * pads[0], dilation * pads[rank]
+            y = b.Conv(x, b.weights([channels, 1, *kernel], -0.4, 0.4), group=channels, **window)
         case "pointwise":
-            y = b.Conv(x, b.weights([filters, channels, 1, 1], -0.4, 0.4), strides=(1, 1), **plain)
+            y = b.Conv(x, b.weights([filters, channels, *ones], -0.4, 0.4), strides=ones, **plain)
         case "dense":
-            y = b.Conv(x, b.weights([filters, channels, taps, taps], -0.1, 0.1), group=1, **window)
+            y = b.Conv(x, b.weights([filters, channels, *kernel], -0.1, 0.1), group=1, **window)
         case "pool":
-            y = b.MaxPool(x, kernel_shape=(taps, taps), ceil_mode=0, **window)
+            y = b.MaxPool(x, kernel_shape=kernel, ceil_mode=0, **window)
+        case "average":
+            y = b.AveragePool(x, kernel_shape=kernel, ceil_mode=1, count_include_pad=0, **window)
         case "transposed":
-            y = b.ConvTranspose(x, b.weights([channels, filters, 2, 2]), strides=(2, 2), **plain)
+            twos = [2] * rank
+            y = b.ConvTranspose(x, b.weights([channels, filters, *twos]), strides=twos, **plain)
         case "upsample":
-            n, _, h, w = x.shape
-            rows = b.Reshape(b.Transpose(x, perm=(0, 2, 3, 1)), shape=(n, h, 1, w, channels))
-            rows = b.Expand(rows, shape=(n, h, 3, w, channels))
-            y = b.Transpose(b.Reshape(rows, shape=(n, 3 * h, w, channels)), perm=(0, 3, 1, 2))
+            rows = b.Reshape(b.Transpose(x, perm=last), shape=(n, h, 1, *rest, channels))
+            rows = b.Expand(rows, shape=(n, h, 3, *rest, channels))
+            y = b.Transpose(b.Reshape(rows, shape=(n, 3 * h, *rest, channels)), perm=first)
         case _:
-            rows = b.MatMul(b.Transpose(x, perm=(0, 2, 3, 1)), b.weights([channels, filters]))
-            y = b.Transpose(rows, perm=(0, 3, 1, 2))
-    return b.HardSwish(b.Add(y, b.weights([y.shape[1], 1, 1])))
+            rows = b.MatMul(b.Transpose(x, perm=last), b.weights([channels, filters]))
+            y = b.Transpose(rows, perm=first)
+    return b.HardSwish(b.Add(y, b.weights([y.shape[1], *ones])))
 
 
 @st.composite
-def stacks(draw):
+def stacks(draw, rank):
     b = scan.ProgramBuilder()
-    y = b.data([draw(st.sampled_from(["n", 1])), draw(st.sampled_from([3, 18])), "h", "w"])
-    for kind in draw(st.lists(st.sampled_from(LAYERS), min_size=2, max_size=4)):
+    images, channels = draw(st.sampled_from(["n", 1])), draw(st.sampled_from([3, 18]))
+    y = b.data([images, channels, "h", *["w", 2][: rank - 1]])
+    for kind in draw(st.lists(st.sampled_from(LAYERS), min_size=2, max_size=4 - (rank == 3))):
         y = layer(draw, b, y, kind)
     return b.program(y, runs(n=[2, 1, 0, 1, 1], h=[23, 1, 3, 40, 4], w=[9, 2, 3, 1, 300]))
 
 
-def test_chains_at_any_size():
-    scan_kernels(stacks(), uses="in_cache", shares=["in_cache"], skip=["winograd"], examples=27)
+@pytest.mark.parametrize(("rank", "examples"), [(2, 27), (1, 12), (3, 12)])
+def test_chains_at_any_size(rank, examples):
+    config = {"uses": "in_cache", "shares": ["in_cache"], "skip": ["winograd"]}
+    scan_kernels(stacks(rank), examples=examples, **config)
 
 
 def block(second_reader=False, height=64):

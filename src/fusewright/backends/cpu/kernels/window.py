@@ -71,7 +71,11 @@ def _slide(
     most_groups = per_task(TASK_READS, work)
     most_lines = per_task(most_groups, groups)
     grid = [dims.prod(line_shape), groups]
-    lines, run = [k.lines, (0, groups)] if k.lines else k.blocks(grid, [most_lines, most_groups])
+    if k.lines:  # With three spatial axes, a chain's line is a whole plane.
+        first, count = (k.settle(n * dims.prod(line_shape[2:])) for n in k.lines)
+        lines, run = (first, count), (0, groups)
+    else:
+        lines, run = k.blocks(grid, [most_lines, most_groups])
     with k.loop(lines[1], start=lines[0]) as line, k.loop(run[1], start=run[0]) as group:
         image, *place = unflatten(line, line_shape)
         first_pixel = group * pixels
