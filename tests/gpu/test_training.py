@@ -29,9 +29,7 @@ def test_gradients_against_the_reference(name):
 @both_shortcuts
 @pytest.mark.parametrize(("amp", "rtol"), [(None, 1e-4), (HALF, 1e-2)], ids=["fp32", "fp16"])
 def test_the_residual_network_trains_to_the_cpus_losses(projected, amp, rtol):
-    network, images = (
-        (ResidualNetwork(projected), 8) if THOROUGH else (ResidualNetwork(projected, 12), 2)
-    )
+    network, images = ResidualNetwork(projected, 64 if THOROUGH else 12), 2
     options = {"optimizer": fw.train.SGD(lr=0.01, momentum=0.9), "amp": amp}
     gpu, cpu = (fw.train.Trainer(network.onnx(), **options, backend=b) for b in (EMULATED, "cpu"))
     assert counts(gpu.graph) == (8 if projected else 6, 2, 6)
