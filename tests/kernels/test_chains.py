@@ -57,12 +57,13 @@ def stacks(draw, rank):
 
 
 @pytest.mark.parametrize(("rank", "examples"), [(2, 27), (1, 12), (3, 12)])
-def test_chains_at_any_size(rank, examples):
+def test_chains_at_any_size(rank, examples, monkeypatch):
+    monkeypatch.setattr("fusewright.backends.cpu.passes.chains.STAYS", 0)
     config = {"uses": "in_cache", "shares": ["in_cache"], "skip": ["winograd"]}
     scan_kernels(stacks(rank), examples=examples, **config)
 
 
-def block(second_reader=False, height=64):
+def block(second_reader=False, height=96):
     b = scan.ProgramBuilder()
     window = {"strides": (1, 1), "dilations": (1, 1)}
     x = b.data([1, 16, height, height])
@@ -75,7 +76,7 @@ def block(second_reader=False, height=64):
 def test_the_wide_tensors_of_an_inverted_residual_are_never_stored():
     program = block()
     chained, apart = (fw.compile(program.graph, skip=skip) for skip in ([], ["chain_layers"]))
-    assert max(chained._executable._stages[0].region.layout.slots) < 4 * 96 * 64 * 64
+    assert max(chained._executable._stages[0].region.layout.slots) < 4 * 96 * 96 * 96
     expected = apart.run(*program.feeds)["y0"]
     for engine in (chained, fw.compile(program.graph, threads=3), fw.compile(chained.graph)):
         np.testing.assert_allclose(engine.run(*program.feeds)["y0"], expected, atol=1e-4)

@@ -19,6 +19,8 @@ from fusewright.passes.pipeline import Context, Pass
 MOST_LINKS = 4
 ELEMENT_WORK, BYTE_WORK = 40, 12
 """In operations of a product: finishing an element, and passing a byte through the shared cache."""
+STAYS = 1
+"""So much of a core's cache holds a tensor anyway, and separate kernels share out better."""
 BANDS = 2
 """An image is taken to have at least so many, for the threads' sake."""
 
@@ -79,7 +81,8 @@ def _planned(
         repeated = max(count * height / lines / max(estimate(x.shape[1]), 1) - 1, 0)
         work = estimate(KERNELS.flops(link.nodes) + ELEMENT_WORK * x.size)
         size = estimate(x.size) * x.dtype.itemsize
-        gain += BYTE_WORK * size * min(size / target.cache_bytes, 1) - repeated * work
+        spilled = min(max(size / target.cache_bytes - STAYS, 0), 1)
+        gain += BYTE_WORK * size * spilled - repeated * work
     return _Chain(nodes, links, lines, gain)
 
 
