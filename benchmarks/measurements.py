@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import os
 import random
 import tempfile
 import time
@@ -166,6 +167,7 @@ def compiling(bench: Bench, model: Model) -> Iterator[Row]:
 
 
 def _cold_start(model: Model, file: Path, threads: int, precision: str) -> Row:
+    os.environ["FUSEWRIGHT_CACHE"] = "off"
     inputs = model.inputs(model.shape)
     engine, seconds = timed(lambda: _compile(file, inputs, threads, precision))
     engine.run(inputs)
