@@ -73,9 +73,10 @@ def _slide(
     grid = [dims.prod(line_shape), groups]
     if k.lines:  # With three spatial axes, a chain's line is a whole plane.
         first, count = (k.settle(n * dims.prod(line_shape[2:])) for n in k.lines)
-        lines, run = (first, count), (0, groups)
+        blocks: Sequence[tuple[Size, Size]] = [(first, count), (0, groups)]
     else:
-        lines, run = k.blocks(grid, [most_lines, most_groups])
+        blocks = k.blocks(grid, [most_lines, most_groups])
+    lines, run = blocks
     with k.loop(lines[1], start=lines[0]) as line, k.loop(run[1], start=run[0]) as group:
         image, *place = unflatten(line, line_shape)
         first_pixel = group * pixels
