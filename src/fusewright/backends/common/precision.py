@@ -41,9 +41,8 @@ def fits(data: Array, dtype: DType) -> bool:
 
 def is_exact_in(data: Array, dtype: DType) -> bool:
     """Whether `dtype` holds all of `data`, which is float32. Most fail in their first numbers."""
-    flat = data.reshape(-1)
+    pieces = np.nditer(data, ["external_loop", "buffered", "zerosize_ok"], buffersize=_PIECE)
     with np.errstate(all="ignore"):
-        pieces = (flat[start:][:_PIECE] for start in range(0, flat.size, _PIECE))
         return all((piece.astype(dtype).astype(data.dtype) == piece).all() for piece in pieces)
 
 

@@ -1,7 +1,9 @@
 """The conventions that generated code and the Python that calls it agree on.
 
-A kernel is `void kernel(int64 *arguments, void **bases, int64 task, void *scratch)`, and does one
-of the tasks that it declared. A tensor takes two arguments, an index into `bases` and a byte
+    void kernel(int64 *arguments, void **bases, int64 task, void *scratch, int64 previous)
+
+A kernel does one of the tasks that it declared. `previous` is the task of this launch that the
+thread did just before, or -1. A tensor takes two arguments, an index into `bases` and a byte
 offset, so the code holds no address and no dynamic size.
 
 A region is a table of launches, each (function, tasks, length in cells, arguments...). They run in

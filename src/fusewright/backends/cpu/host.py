@@ -18,9 +18,12 @@ _CPUID = bytes.fromhex(
 _XGETBV = bytes.fromhex("31c9 0f01d0 c3")  # xor ecx, ecx; xgetbv; ret
 
 _YMM, _ZMM, _TMM = 0x06, 0xE6, 0x60000
+_EXTENDED = 0x80000000
+"""The first of a second range of leaves. The first of either range tells its last."""
 _FEATURES = {
     "sse4.1": (1, 0, 2, 19, 0),
     "sse4.2": (1, 0, 2, 20, 0),
+    "sse4a": (_EXTENDED + 1, 0, 2, 6, 0),
     "fma": (1, 0, 2, 12, _YMM),
     "f16c": (1, 0, 2, 29, _YMM),
     "avx2": (7, 0, 1, 5, _YMM),
@@ -64,8 +67,10 @@ def _x86_features() -> frozenset[str]:
 
     xgetbv = ctypes.CFUNCTYPE(word)(mapped.addresses["xgetbv"])
     preserved = xgetbv() if cpuid(1)[2] >> _HAS_XGETBV & 1 else 0
-    asked = {(leaf, subleaf) for leaf, subleaf, *_ in _FEATURES.values() if leaf <= cpuid(0)[0]}
-    answers = {question: cpuid(*question) for question in asked}
+    asked = {(leaf, subleaf) for leaf, subleaf, *_ in _FEATURES.values()}
+    answers = {
+        (leaf, sub): cpuid(leaf, sub) for leaf, sub in asked if leaf <= cpuid(leaf & _EXTENDED)[0]
+    }
     return frozenset(
         name
         for name, (leaf, subleaf, register, bit, needed) in _FEATURES.items()

@@ -28,6 +28,8 @@ class Target:
 
     tiles: bool = False
     """Whether large products go to a matrix unit."""
+    adders: bool = False
+    """Whether vectors are added in pipes of their own, while others multiply."""
 
     @property
     def masked_stores(self) -> bool:
@@ -51,6 +53,7 @@ _SSE4 = ("sse4.1", "sse4.2")
 _AVX2 = (*_SSE4, "avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _BF16, _AMX = (*_AVX512, "avx512vnni", "avx512bf16"), ("amx-tile", "amx-bf16", "amx-int8")
+_ZEN = (*_BF16, "sse4a")  # Only AMD has that.
 _WIDE = 16, 32, (10, 10, 8, 6), 1, 1 << 20
 _MEDIUM = 8, 16, (10, 6), 2, 1 << 19
 _ARM = 4, 32, (12, 10, 7, 5), 2, 1 << 19
@@ -61,6 +64,7 @@ TARGETS = {
     target.name: target
     for target in (
         Target("amx", "x86_64", (*_BF16, *_AMX), *_WIDE, (*_VNNI, "bfloat16"), tiles=True),
+        Target("zen4", "x86_64", _ZEN, *_WIDE, (*_VNNI, "bfloat16"), adders=True),
         Target("avx512bf16", "x86_64", _BF16, *_WIDE, (*_VNNI, "bfloat16")),
         Target("avx512vnni", "x86_64", (*_AVX512, "avx512vnni"), *_WIDE, _VNNI),
         Target("avx512", "x86_64", _AVX512, *_WIDE, _PAIRED),

@@ -17,6 +17,7 @@ from fusewright.backends.cpu.kernels.product import Product, tile_of
 from fusewright.backends.cpu.kernels.record import kernel
 from fusewright.backends.cpu.ops.packed import (
     PACKED_CONV,
+    copies_rows,
     has_thin_panels,
     is_pointwise_conv,
     is_stem,
@@ -49,7 +50,7 @@ def _is_stem(conv: Node) -> bool:
         conv.op is PACKED_CONV
         and not has_thin_panels(conv)
         and is_stem(conv.inputs[0], conv.attrs)
-        and "parts" not in conv.attrs
+        and not copies_rows(conv)
     )
 
 
@@ -78,7 +79,7 @@ def _is_narrow(k: Kernel) -> bool:
     """
     x, attrs = k.anchor.inputs[0], k.anchor.attrs
     if (
-        "parts" in attrs
+        copies_rows(k.anchor)
         or has_thin_panels(k.anchor)
         or x.rank != 4
         or x.dtype.kind != "f"

@@ -34,15 +34,20 @@ def _member(board: Pointer, number: Size) -> Pointer:
 
 
 def _run_task(
-    f: Function, launch: Pointer, bases: Pointer, task: Vec | Size, scratch: Pointer
+    f: Function,
+    launch: Pointer,
+    bases: Pointer,
+    task: Vec | Size,
+    scratch: Pointer,
+    previous: Vec | Size,
 ) -> None:
-    f.call_at(launch.load_pointer(), launch + LAUNCH_HEADER, bases, task, scratch)
+    f.call_at(launch.load_pointer(), launch + LAUNCH_HEADER, bases, task, scratch, previous)
 
 
 def _help_out(f: Function, board: Pointer, number: Size) -> None:
-    """Run tasks until none is left to claim."""
+    """Run tasks until none is left to claim. Their launch cannot end until it has counted them."""
     size = f.name((board + Board.SIZE).load(), 1)
-    finished = f.variable(f.constant(0, I64))
+    finished, previous = (f.variable(f.constant(n, I64)) for n in (0, -1))
     with f.loop(size) as turn:
         cell, own = _member(board, (number + turn) % size) + Member.RANGE, f.less(turn, 1)
         with f.forever() as leave_if:
@@ -54,7 +59,9 @@ def _help_out(f: Function, board: Pointer, number: Size) -> None:
                 scratch = (board + Board.SCRATCH).load_pointer() + offset
                 launch = (board + Board.LAUNCH).load_pointer(I64)
                 bases = (board + Board.BASES).load_pointer(I64)
-                _run_task(f, launch, bases, where(own, following, end - 1), scratch)
+                task = where(own, following, end - 1)
+                _run_task(f, launch, bases, task, scratch, previous.get())
+                previous.set(task)
                 finished.set(finished.get() + 1)
     with f.when(finished.get() > 0):
         (board + Board.DONE).atomic("add", finished.get())
@@ -109,7 +116,7 @@ def _run(target: Target) -> Function:
                 _share_launch(f, board, launch, tasks)
             else:
                 with f.loop(tasks) as task:
-                    _run_task(f, launch, bases, task, scratch)
+                    _run_task(f, launch, bases, task, scratch, task - 1)
         cursor.advance((launch + 2).load())
         with f.when((jump := (status + Status.JUMP).load()) != 0):
             cursor.advance(jump)

@@ -63,7 +63,7 @@ class Kernel(Function):
         stored: Callable[[Value], DType] = lambda value: value.dtype,
         room: Callable[[Value], Size | None] = lambda value: None,
     ) -> None:
-        super().__init__(target, [None, None, I64, None])
+        super().__init__(target, [None, None, I64, None, I64])
         self.nodes, self.results, self.estimate = nodes, results, estimate
         self.lines: tuple[Size, Size] | None = None
         """In a chain, where tasks are settled already: the first of the result's lines to make,
@@ -177,6 +177,14 @@ class Kernel(Function):
             self.settle(size, 0, dims.bounds(n)[1] - 1)
             for size, n in zip(place, counts, strict=True)
         )
+
+    def begins_run(self, length: Size) -> Vec:
+        """Whether this thread's last task, if any, was in another run of `length` tasks.
+
+        If not, what that task left in scratch is still there.
+        """
+        own, previous = self.name(self.parameters[2], 0), self.name(self.parameters[4], -1)
+        return self.index(own // length) != self.index(previous // length)
 
     def settle(self, size: Size, low: int = 0, high: int = dims.MAX_SIZE**2) -> Size:
         """`size` as one symbol, so that the expressions built on it stay small."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from fusewright.backends.cpu.codegen.memory import Pointer
 from fusewright.backends.cpu.codegen.vector import BF16
-from fusewright.backends.cpu.kernels import dots, product, squares
+from fusewright.backends.cpu.kernels import dots, pairs, product, squares
 from fusewright.backends.cpu.kernels.elements import element, linear, trace
 from fusewright.backends.cpu.kernels.kernel import Kernel
 from fusewright.backends.cpu.kernels.product import Product
@@ -21,10 +21,12 @@ PRODUCT_DTYPES = ("float", "int32", "int64")
 
 
 def multiply(k: Kernel, p: Product) -> None:
-    method = (
-        squares if "parts" in k.anchor.attrs else dots if has_thin_panels(k.anchor) else product
-    )
-    method.multiply(k, p)
+    if "parts" in k.anchor.attrs:
+        squares.multiply(k, p)
+    elif "paired" in k.anchor.attrs:
+        pairs.multiply(k, p)
+    else:
+        (dots if has_thin_panels(k.anchor) else product).multiply(k, p)
 
 
 @kernel(

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from fusewright.backends.common.ops import is_depthwise, summed
+from fusewright.backends.cpu.ops import pairs
 from fusewright.ir import dims
 from fusewright.ir.builder import Builder
 from fusewright.ir.dims import Shape, Size
@@ -70,6 +71,11 @@ def rounds_input(conv: Node) -> bool:
     return panels.dtype.name == "bfloat16" and x.dtype != panels.dtype and "parts" not in conv.attrs
 
 
+def copies_rows(product: Node) -> bool:
+    """Whether a packed op's kernel first copies each row of its left operand, taps and all."""
+    return "parts" in product.attrs or "paired" in product.attrs
+
+
 def has_thin_panels(product: Node) -> bool:
     return product.inputs[1].shape[-1] == 1
 
@@ -103,12 +109,18 @@ def optional_inputs(others: Sequence[Value]) -> tuple[Sequence[Value], Sequence[
 
     The fill is what a convolution's padding holds, if not 0. The excess lists weights to be added
     to those in the panels: where each panel's entries start, and the entries, each (place in the
-    panels, amount, tap, place in the tap, column).
+    panels, amount, tap, place in the tap, column). A `paired` op has in its place the scales of the
+    terms and the table of the columns, as in `ops.pairs`.
     """
     return others[: len(others) % 2], others[len(others) % 2 :]
 
 
-def _weights(b: Builder, panels: Value, excess: Sequence[Value], shape: Shape, parts: int) -> Value:
+def _weights(
+    b: Builder, panels: Value, excess: Sequence[Value], shape: Shape, parts: int, *, paired: bool
+) -> Value:
+    if paired:
+        terms, table = excess
+        return pairs.restored(b, unpack(b, panels, shape[1]), terms, unpack(b, table, shape[1]))
     if excess:
         places, amounts = (b.Gather(excess[1], np.array(i), axis=1) for i in (0, 1))
         flat = b.Reshape(panels, shape=(panels.size,))
@@ -122,7 +134,14 @@ def _weights(b: Builder, panels: Value, excess: Sequence[Value], shape: Shape, p
 
 
 def _expand_conv(
-    b: Builder, x: Value, panels: Value, *others: Value, filters: Any, parts: int = 1, **attrs: Any
+    b: Builder,
+    x: Value,
+    panels: Value,
+    *others: Value,
+    filters: Any,
+    parts: int = 1,
+    paired: bool = False,
+    **attrs: Any,
 ) -> Value:
     fill, excess = optional_inputs(others)
     if fill:
@@ -132,14 +151,22 @@ def _expand_conv(
         )
         attrs["pads"] = [0] * len(pads)
     shape = dims.prod(filters[1:]), filters[0] // attrs["group"]
-    w = as_filters(b, _weights(b, panels, excess, shape, parts), filters)
+    w = as_filters(b, _weights(b, panels, excess, shape, parts, paired=paired), filters)
     return b.conv_nhwc(summed(b, x), w, **attrs)
 
 
 def _expand_matmul(
-    b: Builder, a: Value, panels: Value, *excess: Value, columns: Size, parts: int = 1
+    b: Builder,
+    a: Value,
+    panels: Value,
+    *excess: Value,
+    columns: Size,
+    parts: int = 1,
+    paired: bool = False,
 ) -> Value:
-    return b.MatMul(summed(b, a), _weights(b, panels, excess, (a.shape[-1], columns), parts))
+    return b.MatMul(
+        summed(b, a), _weights(b, panels, excess, (a.shape[-1], columns), parts, paired=paired)
+    )
 
 
 def _expand_filter_gradient(

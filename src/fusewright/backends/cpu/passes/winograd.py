@@ -1,8 +1,9 @@
-"""Choosing, layer by layer, between direct convolution and Winograd's patch sizes."""
+"""Winograd's methods: for each 3x3 layer the best patch size, and then his inner product."""
 
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -17,6 +18,7 @@ from fusewright.backends.cpu.kernels.tile import Tile
 from fusewright.backends.cpu.kernels.winograd import block_patches
 from fusewright.backends.cpu.ops.winograd import winograd_conv
 from fusewright.backends.cpu.passes import bfloat
+from fusewright.backends.cpu.passes.pairs import pair_rules
 from fusewright.backends.cpu.passes.resunit import RESUNIT
 from fusewright.backends.cpu.targets import Target
 from fusewright.ir import dims
@@ -126,6 +128,12 @@ def winograd(target: Target) -> Pass:
     def run(graph: Graph, context: Context) -> Graph:
         """Skip what `resunit` will fuse: only direct convolutions gather batch statistics."""
         measured = RESUNIT in context.passes and any(n.op is MOMENTS for n in graph.nodes)
-        return graph if measured else _rules(target, magnifiers(graph)).run(graph, context)
+        if measured:
+            return graph
+        graph = _rules(target, magnifiers(graph)).run(graph, context)
+        if not target.adders or context.precision != "fp32" or os.environ.get("NOP"):
+            return graph
+        rules = pair_rules(target, magnifiers(graph, keeps_zeros=True))
+        return rewrite_pass("winograd", rules).run(graph, context)
 
     return replace(_rules(target, lambda conv: None), run=run)
