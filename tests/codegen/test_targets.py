@@ -23,6 +23,7 @@ from fusewright.engine.options import Options
 
 INSTRUCTIONS = {
     "amx": ["ldtilecfg", "tileloadd", "tdpbf16ps", "tdpbusd", "tilestored", "tilerelease"],
+    "zen4": ["vaddps.*zmm", "vfmadd.*zmm", "vpdpbusd.*zmm", "vdpbf16ps.*zmm"],
     "avx512bf16": ["vfmadd.*zmm", "vpdpbusd.*zmm", "vdpbf16ps.*zmm", "vcvtneps2bf16"],
     "avx512vnni": ["vfmadd.*zmm", "vpdpbusd.*zmm"],
     "avx512": ["vfmadd.*zmm", "vpmaddubsw.*zmm", "vpmaddwd.*zmm"],

@@ -315,6 +315,20 @@ def transposed(rows: Sequence[Vec]) -> list[Vec]:
     return list(rows)
 
 
+def interleaved(rows: Sequence[Vec]) -> list[Vec]:
+    """Lane 0 of each of `rows`, then lane 1 of each, and so on, in vectors of the same length."""
+    lanes, results = rows[0].lanes, []
+    for start in range(0, lanes * len(rows), lanes):
+        places = [divmod(start + lane, len(rows)) for lane in range(lanes)]
+        vector, picks = rows[0], [lane for lane, _ in places]
+        for number, row in enumerate(rows[1:], 1):
+            for i, (lane, source) in enumerate(places):
+                picks[i] = lanes + lane if source == number else picks[i]
+            vector, picks = vector.shuffle(picks, row), list(range(lanes))
+        results.append(vector)
+    return results
+
+
 def summed_apart(vectors: list[Vec]) -> Vec:
     """Lane i is the sum of vector i. There are as many as each has lanes."""
     lanes = vectors[0].lanes

@@ -1,6 +1,6 @@
 """Attention, a block of queries at a time, so that memory grows linearly with the sequence.
 
-A task packs one head's keys and values, reading through whatever views and scales precede them.
+A thread packs one head's keys and values, reading through whatever views and scales precede them.
 For each block of queries it then computes the scores, their softmax and the weighted values, all
 in scratch.
 """
@@ -15,7 +15,7 @@ from fusewright.backends.cpu.codegen import vector_math
 from fusewright.backends.cpu.codegen.memory import Pointer
 from fusewright.backends.cpu.codegen.vector import F32, I64, Vec, transposed, where
 from fusewright.backends.cpu.kernels.decoding import FEW_QUERIES, FewQueries
-from fusewright.backends.cpu.kernels.elements import element, is_contiguous, row_index
+from fusewright.backends.cpu.kernels.elements import element, is_contiguous, prefetch, row_index
 from fusewright.backends.cpu.kernels.heads import Heads
 from fusewright.backends.cpu.kernels.kernel import Kernel, Span
 from fusewright.backends.cpu.kernels.record import kernel
@@ -29,6 +29,7 @@ from fusewright.ir.graph import Node, Value
 BLOCK_ROWS = 30
 TASK_ROWS = 32 * BLOCK_ROWS
 """Ctrl-C takes effect between tasks, so a long head must be several."""
+SHORT_HEAD = 256
 
 
 def _pack_keys(k: Kernel, keys: Value, head: Index, panels: Pointer, tile: Tile) -> None:
@@ -91,7 +92,7 @@ class Attention:
         self.mix_tile = Tile.best(k.target, F32, k.estimate(self.columns))
         self.lanes, batches = h.lanes, h.batches
 
-        # Each task packs its head's keys anew, so split a head only as far as the threads need.
+        # Each thread packs a head's keys anew, so split a head only as far as the threads need.
         wanted = dims.ceildiv(4 * THREADS - 3, dims.maximum(batches, 1))
         wanted = dims.maximum(wanted, dims.ceildiv(self.queries, TASK_ROWS))
         self.parts = dims.minimum(wanted, dims.ceildiv(self.queries, self.block_rows))
@@ -118,12 +119,14 @@ class Attention:
 
     def run(self) -> None:
         k, keys, values, tile = self.k, self.keys, self.values, self.mix_tile
-        _pack_keys(k, keys, self.head(keys, self.product), self.key_panels, self.score_tiles[-1])
-        _pack_values(k, values, self.head(values, self.logits), self.value_panels, tile)
-        with k.loop(self.block_rows) as r:
-            (self.query_rows + r).store_pointer(self.staged + r * self.deep)
-            (self.score_rows + r).store_pointer(self.scores + r * self.pitch)
-        self.prepare()
+        with k.when(k.begins_run(self.parts)):
+            wide = self.score_tiles[-1]
+            _pack_keys(k, keys, self.head(keys, self.product), self.key_panels, wide)
+            _pack_values(k, values, self.head(values, self.logits), self.value_panels, tile)
+            with k.loop(self.block_rows) as r:
+                (self.query_rows + r).store_pointer(self.staged + r * self.deep)
+                (self.score_rows + r).store_pointer(self.scores + r * self.pitch)
+            self.prepare()
         finite = self.all_finite() if self.skips and self.h.hides_keys() else None
         start, count = k.share(self.queries, self.parts, self.part)
         for offset, rows in self.runs(count, self.block_rows):
@@ -221,6 +224,7 @@ class Attention:
                 (row + span.start).store(result)
                 return result
 
+            self.prefetch_next_head(first_row + r)
             total = row_sum(k, self.seen, weight)
             (self.totals + r).store(total)
             if self.attrs["zero_nan"]:
@@ -229,6 +233,19 @@ class Attention:
                     (self.totals + r).store(k.constant(1, F32))
                     for span in k.spans(self.seen, lanes=lanes):
                         (row + span.start).store(k.constant(0, F32, lanes))
+
+    def prefetch_next_head(self, row: Size) -> None:
+        """Ask for one row of each operand. Short heads would otherwise wait for their packing."""
+        k, widths = self.k, (self.depth, self.columns)
+        if not dims.is_static(widths) or 0 in widths or k.estimate(self.length) > SHORT_HEAD:
+            return
+        (depth, columns), i = dims.static(widths), k.settle(row - self.batch * self.queries)
+        following = k.settle(dims.minimum(self.batch + 1, self.h.batches - 1))
+        q, keys = (self.h.head(x, self.product, following) for x in (self.q, self.keys))
+        values = self.h.head(self.values, self.logits, following)
+        prefetch(k, self.q, lambda d: (*q, i, d), depth)
+        prefetch(k, self.keys, lambda d: (*keys, d, i), depth)
+        prefetch(k, self.values, lambda d: (*values, i, d), columns)
 
     def mix_all(self, first_row: Size, rows: Size) -> None:
         k, tile = self.k, self.mix_tile

@@ -12,9 +12,10 @@ import math
 from collections.abc import Sequence
 
 from fusewright.backends.cpu.codegen.memory import Pointer
-from fusewright.backends.cpu.codegen.vector import BF16, I64, computed
-from fusewright.backends.cpu.kernels.elements import element
+from fusewright.backends.cpu.codegen.vector import BF16, I64, computed, interleaved
+from fusewright.backends.cpu.kernels.elements import element, is_contiguous
 from fusewright.backends.cpu.kernels.kernel import Kernel
+from fusewright.backends.cpu.ops.packed import FEW_CHANNELS
 from fusewright.ir import dims
 from fusewright.ir.dims import Size
 from fusewright.ir.expr import unflatten
@@ -93,10 +94,19 @@ class Band:
         k, left = self.k, dims.minimum(self.across.before, self.wide)
         count = dims.minimum(self.across.size, self.wide - left)
         self._clear(line, left)
-        with k.loop(count) as z:
-            for span in k.spans(self.channels, lanes=k.lanes_for(self.channels, 2)):
-                value = element(k, self.x, (image, y, z, span.position), span)
-                (line + ((left + z) * self.pitch + span.start)).store(value)
+        shape, start = self.x.shape, line + left * self.pitch
+        few = self.pitch == self.channels < FEW_CHANNELS
+        if few and is_contiguous(k, self.x, shape[:2], shape[2:3], shape[3:]):
+            for span in k.spans(count, lanes=k.target.lanes):
+                at = [(image, y, span.position, c) for c in range(self.channels)]
+                pixels = interleaved([element(k, self.x, each, span) for each in at])
+                for i, vector in enumerate(pixels):
+                    (start + (span.start * self.pitch + i * span.lanes)).store(vector)
+        else:
+            with k.loop(count) as z:
+                for span in k.spans(self.channels, lanes=k.lanes_for(self.channels, 2)):
+                    value = element(k, self.x, (image, y, z, span.position), span)
+                    (start + (z * self.pitch + span.start)).store(value)
         self._clear(line + (left + count) * self.pitch, self.wide - left - count)
 
     def _clear(self, start: Pointer, pixels: Size) -> None:

@@ -13,7 +13,7 @@ from fusewright.backends.cpu.codegen.memory import Pointer
 from fusewright.backends.cpu.codegen.vector import I64
 from fusewright.backends.cpu.kernels import sliding
 from fusewright.backends.cpu.kernels.band import Band
-from fusewright.backends.cpu.kernels.elements import element, finish
+from fusewright.backends.cpu.kernels.elements import element, finish, prefetch_row
 from fusewright.backends.cpu.kernels.filter_gradient import FilterGradient
 from fusewright.backends.cpu.kernels.kernel import Kernel, Span
 from fusewright.backends.cpu.kernels.product import panel_spans
@@ -40,11 +40,18 @@ class _Convolution:
         self.table = k.scratch(I64, len(band.taps) * self.tile.rows)
         self.sums = k.scratch(self.tile.dtype, (band.most_pixels + k.target.registers) * width)
 
-    def multiply(self, panel: Size, lines: Size) -> None:
+    def multiply(self, panel: Size, first_line: Size, lines: Size) -> None:
         """Multiply the band by one panel: a window row at a time, if it overflows the cache."""
         k, band, tile = self.k, self.band, self.tile
+
+        def prefetch(pixel: Size) -> None:
+            if len(k.anchors) == 1:
+                prefetch_row(k, first_line * band.width + pixel, panel * tile.width, tile.width)
+
         if sliding.convolves(band, tile):
-            sliding.convolve(k, band, tile, k.at(self.weights, 0, panel, 0, 0), self.sums, lines)
+            sliding.convolve(
+                k, band, tile, k.at(self.weights, 0, panel, 0, 0), self.sums, lines, prefetch
+            )
             return
         small = len(band.taps) * band.depth * tile.row_bytes <= k.target.cache_bytes // 4
         chunks = 1 if small else band.down.taps
@@ -146,7 +153,7 @@ def banded(k: Kernel) -> None:
         band.stage(top + offset, count)
         with k.loop(own_panels, start=first_panel) as panel:
             if conv:
-                conv.multiply(panel, count)
+                conv.multiply(panel, top + offset, count)
                 conv.finish(panel, top + offset, count)
             if gradient:
                 gradient.add(part, panel, top + offset, count)

@@ -6,7 +6,7 @@ stand-alone elementwise kernel.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from fusewright.backends.cpu.codegen import vector_math
@@ -59,19 +59,31 @@ def prefetch_row(k: Kernel, row: Size, start: Size, length: int) -> None:
     """Ask for the cache lines that `finish` will need for part of a row."""
     result, column = k.results[0], dims.fresh()
     at = row_index(result, row, column)
-    expr = trace(k, result, at)
-    parts = list(walk(expr))
-    if any(isinstance(part, Choose | Lookup) for part in parts):
-        parts = []
-    for read in [Read(result, at), *(part for part in parts if isinstance(part, Read))]:
-        near = read.value in k.in_cache or (
-            read.value is k.anchor.output and read.value is not result
-        )
-        if not near and read.value.size == result.size:
-            stride, base = linear(k.offset(read.value, read.at), column)
-            buffer = k.buffer(read.value)
-            for ahead in range(0, length * (stride == 1), CACHE_LINE // buffer.dtype.itemsize):
-                (buffer + (base + start) + ahead).prefetch()
+    for read in [Read(result, at), *_plain_reads(k, result, at)]:
+        computed = read.value is k.anchor.output and read.value is not result
+        if not computed and read.value.size == result.size:
+            _prefetch(k, read, column, start, length)
+
+
+def prefetch(k: Kernel, value: Value, at: Callable[[Size], Index], length: int) -> None:
+    """Ask for the cache lines that `value` is made of, at the first `length` positions of `at`."""
+    position = dims.fresh(0, length - 1)
+    for read in _plain_reads(k, value, at(position)):
+        _prefetch(k, read, position, 0, length)
+
+
+def _plain_reads(k: Kernel, value: Value, at: Index) -> list[Read]:
+    parts = list(walk(trace(k, value, at)))
+    depends = any(isinstance(part, Choose | Lookup) for part in parts)
+    return [part for part in parts if isinstance(part, Read) and not depends]
+
+
+def _prefetch(k: Kernel, read: Read, position: Size, start: Size, length: int) -> None:
+    stride, base = linear(k.offset(read.value, read.at), position)
+    if stride == 1 and read.value not in k.in_cache:
+        buffer = k.buffer(read.value)
+        for ahead in range(0, length, CACHE_LINE // buffer.dtype.itemsize):
+            (buffer + (base + start) + ahead).prefetch()
 
 
 def linear(size: Size, variable: Size) -> tuple[Size | None, Size]:

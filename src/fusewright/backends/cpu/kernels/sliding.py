@@ -7,6 +7,7 @@ stride of 1, each staged number lies under several taps of a row: here it is loa
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 
 from fusewright.backends.cpu.codegen.memory import Pointer
 from fusewright.backends.cpu.codegen.vector import fma
@@ -34,10 +35,19 @@ def convolves(band: Band, tile: Tile) -> bool:
     return tile.micro.cell == 1 and (few or slides(band.across, band.group, tile))
 
 
-def convolve(k: Kernel, band: Band, tile: Tile, panel: Pointer, sums: Pointer, lines: Size) -> None:
+def convolve(
+    k: Kernel,
+    band: Band,
+    tile: Tile,
+    panel: Pointer,
+    sums: Pointer,
+    lines: Size,
+    prefetch: Callable[[Size], None],
+) -> None:
     """Convolve `lines` lines of the band with one panel, a run of pixels at a time.
 
     A line's last run may write past its end, into sums that the next line then overwrites.
+    `prefetch` asks for what finishing one of the band's pixels will need.
     """
     across, width, vectors = band.across, band.width, range(0, tile.width, tile.lanes)
     # The weights of so many taps are held at once.
@@ -50,6 +60,8 @@ def convolve(k: Kernel, band: Band, tile: Tile, panel: Pointer, sums: Pointer, l
     with k.loop(lines) as line, k.loop(dims.ceildiv(width, run), step=run) as z:
         zero = k.constant(0, tile.dtype, tile.lanes)
         totals = {(pixel, v): k.variable(zero) for pixel in range(run) for v in vectors}
+        with k.loop(run, start=line * width + z) as number:
+            prefetch(number)
         corner = band.window(line * width) + z * across.stride * band.pitch
         with k.grid([band.down.taps, across.taps // shared, band.channels]) as (i, tap, c):
             place = i * band.down.dilation * band.wide + tap * across.dilation
