@@ -207,10 +207,8 @@ def test_a_few_large_pairs_are_added_separately(target, shape, window):
 
 
 @pytest.mark.parametrize("target", ["avx512", "avx2", "sse4", "neon"])
-@pytest.mark.parametrize(
-    ("channels", "largest", "chosen"), [(34, False, True), (900, True, True), (920, True, False)]
-)
-def test_winograd_is_exact_in_integers(target, channels, largest, chosen):
+@pytest.mark.parametrize(("channels", "largest"), [(34, False), (900, True)])
+def test_winograd_is_chosen_for_integers_and_exact(target, channels, largest):
     b = scan.ProgramBuilder()
     x = b.data(["n", channels, "h", 7], 255 * largest, 255, "uint8")
     w = b.weights([37, channels, 3, 3], -255, -255 if largest else 255, INT32)
@@ -219,6 +217,6 @@ def test_winograd_is_exact_in_integers(target, channels, largest, chosen):
         b.Conv(b.Sub(b.Cast(x, to=INT32), 0 if largest else 77), w, **window), runs(n=[2], h=[5])
     )
     engine = fw.compile(program.graph, backend=BACKENDS[target])
-    assert ("winograd_conv" in kernel_ops(engine.graph)) == chosen
+    assert "winograd_conv" in kernel_ops(engine.graph)
     expected = fw.compile(program.graph, backend="reference").run(*program.feeds)["y"]
     np.testing.assert_array_equal(engine.run(*program.feeds)["y"], expected)

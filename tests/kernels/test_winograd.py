@@ -16,25 +16,86 @@ PLAIN = {"group": 1, "strides": (1, 1), "dilations": (1, 1), "pads": (1, 1, 1, 1
 @pytest.fixture(params=winograd.PATCHES[1:], ids=str)
 def forced(request, monkeypatch):
     monkeypatch.setattr(winograd, "PATCHES", [request.param])
+    return request.param
 
 
 @st.composite
-def convs(draw):
-    b = scan.ProgramBuilder()
+def windows(draw, patch):
+    """A window that `patch` can serve, and the attributes of its convolution."""
+    window = [draw(st.sampled_from([3, 3, 2, 5, 7, *[1] * (length == 1)])) for length in patch]
+    window = window[draw(st.booleans()) and patch[0] == 1 :]
+    dilations = [draw(st.sampled_from([1, 1, 2, 3])) for _ in window]
+    pads = [draw(st.integers(0, 2)) for _ in window * 2]
+    for axis, (taps, apart) in enumerate(zip(window, dilations, strict=True)):
+        pads[draw(st.sampled_from([axis, axis + len(window)]))] += max((taps - 1) * apart - 2, 0)
+    return window, {"group": 1, "strides": [1] * len(window), "dilations": dilations, "pads": pads}
+
+
+SIZES = runs(n=[1, 2, 0, 1], h=[7, 21, 4, 3], w=[9, 134, 4, 3])
+
+
+@st.composite
+def convs(draw, patch):
+    b, (window, attrs) = scan.ProgramBuilder(), draw(windows(patch))
     channels, filters = (draw(st.sampled_from([16, 3, 9, 24, 70])) for _ in range(2))
-    pads = draw(st.lists(st.integers(0, 2), min_size=4, max_size=4))
-    x, w = b.data(["n", channels, "h", "w"]), b.weights([filters, channels, 3, 3])
-    y = with_epilogue(draw, b, b.Conv(x, w, **PLAIN | {"pads": pads}), 1)
-    return b.program(y, runs(n=[1, 2, 0, 1], h=[7, 21, 4, 3], w=[9, 34, 4, 3]))
+    x, w = b.data(["n", channels, *"hw"[-len(window) :]]), b.weights([filters, channels, *window])
+    return b.program(with_epilogue(draw, b, b.Conv(x, w, **attrs), 1), SIZES)
+
+
+@st.composite
+def convs_of_bytes(draw, patch):
+    b, (window, attrs) = scan.ProgramBuilder(), draw(windows(patch))
+    channels, filters = (draw(st.sampled_from([16, 2, 10, 34])) for _ in range(2))
+    low, dtype = draw(st.sampled_from([(0, "uint8"), (-128, "int8")]))
+    x = b.data(["n", channels, *"hw"[-len(window) :]], low, low + 255, dtype)
+    centered = b.Sub(b.Cast(x, to=np.dtype("int32")), draw(st.sampled_from([0, 77])))
+    w = b.weights([filters, channels, *window], -128, 127, "int32")
+    return b.program(b.Conv(centered, w, **attrs), SIZES)
 
 
 def test_each_patch_shape(forced):
-    scan_kernels(convs(), shares=["winograd_conv"], examples=7, min_success=7)
+    scan_kernels(convs(forced), shares=["winograd_conv"], examples=7, min_success=7)
 
 
-def test_values_that_are_not_finite_reach_only_their_own_windows(forced):
+def test_each_patch_shape_in_integers(forced):
+    scan_kernels(convs_of_bytes(forced), uses="winograd_conv", examples=4, min_success=4)
+
+
+@pytest.mark.parametrize("signs", ["equal", "alternating"])
+@pytest.mark.parametrize(
+    ("channels", "weight", "patch"),
+    [
+        (114, 128, (4, 4)),
+        (116, 128, (2, 2)),
+        (2, 227, (4, 4)),
+        (2, 228, (2, 2)),
+        (916, 255, (2, 2)),
+        (918, 255, None),
+    ],
+)
+def test_integers_get_the_largest_patch_that_cannot_overflow(
+    channels, weight, patch, signs, monkeypatch
+):
+    monkeypatch.setattr(winograd, "PATCHES", [(4, 4), (2, 2)])
+    b, steps = scan.ProgramBuilder(), np.array([1, 1 if signs == "equal" else -1, 1], "int32")
+    w = np.broadcast_to(-weight * np.outer(steps, steps), (16, channels, 3, 3))
+    x = b.Cast(b.data([40, channels, 8, 8], 0, 255, "uint8"), to=w.dtype)
+    graph = b.finish(b.Conv(x, b.constant(w), **PLAIN))
+    extremes = np.random.default_rng(0).integers(0, 2, (40, 1, 8, 8), "uint8") * 255
+    extremes[0] = 255
+    chosen = [n.attrs["patch"] for n in fw.compile(graph).graph.walk() if "patch" in n.attrs]
+    assert chosen == [patch] * bool(patch)
+    np.testing.assert_array_equal(*both(graph, {"x0": extremes.repeat(channels, 1)}))
+
+
+@pytest.mark.parametrize(("window", "apart"), [((3, 3), (1, 1)), ((2, 4), (2, 1))])
+def test_values_that_are_not_finite_reach_only_their_own_windows(forced, window, apart):
     b = scan.ProgramBuilder()
-    program = b.program(b.Conv(b.data([1, 16, 13, 13]), b.weights([20, 16, 3, 3]), **PLAIN))
+    program = b.program(
+        b.Conv(
+            b.data([1, 16, 13, 13]), b.weights([20, 16, *window]), **PLAIN | {"dilations": apart}
+        )
+    )
     (x,) = program.feeds[0].values()
     x[0, 3, 0, 0], x[0, 5, 6, 5], x[0, 15, 12, 9] = np.inf, -np.inf, np.nan
     got, expected = both(program.graph, program.feeds[0])
@@ -48,7 +109,7 @@ def test_values_that_are_not_finite_reach_only_their_own_windows(forced):
         (32, {}, (), True),
         (32, {}, ["winograd"], False),
         (32, {"strides": (2, 1)}, (), False),
-        (32, {"dilations": (1, 2)}, (), False),
+        (32, {"dilations": (1, 2)}, (), True),
         (32, {"group": 2}, (), False),
         (1, {}, (), False),
     ],

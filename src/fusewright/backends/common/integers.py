@@ -47,6 +47,11 @@ def narrowed(b: Builder, value: Value, dtype: DType) -> Value | None:
     return found.x if found and found.zero.scalar == 0 and found.x.dtype == dtype else None
 
 
+def less_zero_point(b: Builder, total: Value, zero: Value, sums: Value) -> Value:
+    """sum((x - zero) * w) is sum(x * w) - zero * sum(w)."""
+    return total if zero.scalar == 0 else b.Sub(total, b.Mul(b.Cast(zero, to=total.dtype), sums))
+
+
 def with_sign(b: Builder, x: Value, dtype: DType) -> Value:
     """`x` moved by 128 into the other 8-bit type. Differences stay as they were."""
     if x.dtype == dtype:

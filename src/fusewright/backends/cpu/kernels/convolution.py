@@ -10,7 +10,7 @@ from fusewright.backends.cpu.codegen.memory import Pointer
 from fusewright.backends.cpu.kernels import sliding
 from fusewright.backends.cpu.kernels.band import LONG_TAP
 from fusewright.backends.cpu.kernels.banded import banded
-from fusewright.backends.cpu.kernels.elements import element
+from fusewright.backends.cpu.kernels.elements import padding_row
 from fusewright.backends.cpu.kernels.kernel import Kernel
 from fusewright.backends.cpu.kernels.matmul import PRODUCT_DTYPES, matmul, multiply
 from fusewright.backends.cpu.kernels.product import Product, tile_of
@@ -97,17 +97,6 @@ def _rows_are_taps(k: Kernel) -> bool:
     return bool(unpadded and attrs["dilations"][-1] == 1 and k.pitch(x) == attrs["filters"][1])
 
 
-def _padding(k: Kernel, length: int) -> Pointer:
-    """What a tap outside the image reads."""
-    x, (fill, _) = k.anchor.inputs[0], optional_inputs(k.anchor.inputs[2:])
-    if not fill:
-        return k.zeros(k.buffer(x).dtype, length)
-    row = k.scratch(x.dtype, length + 64)
-    for span in k.spans(dims.round_up(length, 64), lanes=4 * k.target.lanes):
-        (row + span.start).store(element(k, fill[0], (), span))
-    return row
-
-
 def _by_pointers(k: Kernel) -> None:
     """A product in which a group is a batch, and each pixel of the result is a row."""
     x, attrs = k.anchor.inputs[0], k.anchor.attrs
@@ -116,7 +105,7 @@ def _by_pointers(k: Kernel) -> None:
     pixels, each = k.anchor.output.shape[:-1], filters // attrs["group"]
     joined = window[-1] if _rows_are_taps(k) else 1
     window[-1], depth = window[-1] // joined, joined * channels
-    padding = _padding(k, depth)
+    padding = padding_row(k, optional_inputs(k.anchor.inputs[2:])[0], depth)
 
     def left(group: Size, row: Size, place: Size) -> Iterator[tuple[Size, Pointer]]:
         image, *pixel = unflatten(row, pixels)

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from fusewright.backends.cpu.codegen import vector_math
 from fusewright.backends.cpu.codegen.function import split
-from fusewright.backends.cpu.codegen.memory import CACHE_LINE
+from fusewright.backends.cpu.codegen.memory import CACHE_LINE, Pointer
 from fusewright.backends.cpu.codegen.vector import I64, Vec, where
 from fusewright.backends.cpu.kernels.kernel import Kernel, Span
 from fusewright.ir import dims
@@ -53,6 +53,17 @@ def finish(k: Kernel, row: Size, span: Span, computed: Vec) -> None:
     at = row_index(result, row, span.position)
     value = element(k, result, at, span, {anchor: computed.to(anchor.dtype)})
     span.store(k.at(result, *row_index(result, row, span.start)), value)
+
+
+def padding_row(k: Kernel, fill: Sequence[Value], length: int) -> Pointer:
+    """What a convolution's tap reads outside the image: its `fill`, if it has one, or zeros."""
+    x = k.anchor.inputs[0]
+    if not fill:
+        return k.zeros(k.buffer(x).dtype, length)
+    row = k.scratch(x.dtype, length + 64)
+    for span in k.spans(dims.round_up(length, 64), lanes=4 * k.target.lanes):
+        (row + span.start).store(element(k, fill[0], (), span))
+    return row
 
 
 def prefetch_row(k: Kernel, row: Size, start: Size, length: int) -> None:

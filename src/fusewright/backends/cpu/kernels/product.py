@@ -233,10 +233,11 @@ def finish_tile(
     left: Size,
     start: Size,
     columns: Size,
+    apart: int = 1,
 ) -> None:
     """Finish `rows` of the panel at `start`, of `columns` that begin at `left` in the result."""
     with k.loop(rows) as r:
         for span in panel_spans(k, tile, start, columns):
             computed = (sums + (r * tile.width + span.start - start)).load(span.lanes)
             shifted = replace(span, start=span.start + left, position=span.position + left)
-            finish(k, top + r, shifted, computed)
+            finish(k, top + r * apart, shifted, computed)

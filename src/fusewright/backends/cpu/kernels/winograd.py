@@ -1,17 +1,20 @@
-"""3x3 convolution by Winograd's method, with output patches 1, 2 or 4 pixels to a side.
+"""Convolution by Winograd's method, with output patches 1, 2 or 4 pixels to a side.
 
 A task transforms a block of input patches, multiplies them with the filters at each point of the
 domain, and transforms the sums back, all in scratch. The transforms would smear one infinity over
 a whole patch, so a patch whose result is not finite is computed again directly.
 
-With patches of 2 the method is exact in integers: 9-bit operands stay within 16 bits.
+Bytes are transformed in 16 bits, and their sums are exact.
 """
 
 from __future__ import annotations
 
+import math
+
 from fusewright.backends.cpu.calling import THREADS
+from fusewright.backends.cpu.codegen.memory import Pointer
 from fusewright.backends.cpu.codegen.vector import BOOL, F32, I64, Vec, fma
-from fusewright.backends.cpu.kernels.elements import prefetch_row
+from fusewright.backends.cpu.kernels.elements import padding_row, prefetch_row
 from fusewright.backends.cpu.kernels.kernel import Kernel, Span
 from fusewright.backends.cpu.kernels.product import finish_tile, panel_spans, tile_of
 from fusewright.backends.cpu.kernels.record import kernel
@@ -20,45 +23,55 @@ from fusewright.backends.cpu.kernels.winograd_transforms import (
     both_axes,
     into_domain,
     out_of_domain,
+    unscaled,
 )
-from fusewright.backends.cpu.ops.winograd import integer_scale
+from fusewright.backends.cpu.ops.winograd import as_two, transforms_of
 from fusewright.backends.cpu.targets import Target
 from fusewright.ir import dims
 from fusewright.ir.dims import Size
 from fusewright.ir.expr import Index, unflatten
+from fusewright.ops.window import Axis, window_axes
 from fusewright.passes.fusion import loads_nothing
 
 
-def block_patches(target: Target, tile: Tile, points: int, channels: int, filters: int) -> int:
+def block_patches(target: Target, tile: Tile, points: int, cells: int, filters: int) -> int:
     """How many patches a task takes: what fits in cache, or more if filters must be streamed."""
-    fitting = target.cache_bytes * 5 // 8 // (4 * points * (channels + tile.width))
-    streamed = 4 * points * channels * filters > target.cache_bytes
+    fitting = target.cache_bytes * 5 // 8 // (4 * points * (cells + tile.width))
+    streamed = 4 * points * cells * filters > target.cache_bytes
     return dims.round_up(min(max(fitting, 30 if streamed else 16), 60), tile.rows)
 
 
 class _Winograd:
     def __init__(self, k: Kernel) -> None:
-        self.k, self.tile = k, tile_of(k)
-        self.x, self.panels, self.taps = k.anchor.inputs
-        self.stored = k.buffer(self.x).dtype
-        self.tall, self.wide = k.anchor.attrs["patch"]
-        self.channels, self.filters = dims.static(self.taps.shape[1:])
-        self.side, self.points = self.wide + 2, (self.tall + 2) * (self.wide + 2)
-        lanes, width = self.tile.lanes, self.tile.width
-        self.most = block_patches(k.target, self.tile, self.points, self.channels, self.filters)
-        self.cell = self.tile.micro.cell
-        self.deep = dims.round_up(self.channels, lanes * self.cell) // self.cell
+        self.k, self.tile, attrs = k, tile_of(k), k.anchor.attrs
+        self.x, self.panels, self.taps, *fill = k.anchor.inputs
+        *window, self.channels, self.filters = dims.static(self.taps.shape)
+        axes = window_axes(self.x.shape[1:-1], window, strides=(1,) * len(window), **attrs)
+        self.down, self.across = [Axis(1, 1, 1, 1, 0, 0), *axes][-2:]
+        self.transforms, (self.tall, self.wide) = transforms_of(k.anchor), attrs["patch"]
+        self.pieces = [t.pieces(n) for t, n in zip(self.transforms, as_two(window), strict=True)]
+        self.side, self.points = (
+            self.transforms[1].points,
+            math.prod(t.points for t in self.transforms),
+        )
+
+        lanes, width, self.cell = self.tile.lanes, self.tile.width, self.tile.micro.cell
+        self.depth = math.prod(self.pieces) * self.channels // self.cell
+        self.most = block_patches(k.target, self.tile, self.points, self.depth, self.filters)
+        # The last vector of a piece may overrun into the next, or past the end.
+        self.deep = dims.round_up(self.depth + -(self.channels // self.cell) % lanes, lanes)
         # Strides of an odd number of vectors spread over all sets of the cache.
         self.plane, self.sum_pitch = self.most * self.deep | lanes, self.points * width | lanes
         self.domain = k.scratch(self.tile.dtype, self.points * self.plane)
         self.sums = k.scratch(self.tile.dtype, self.most * self.sum_pitch)
         self.results = k.scratch(self.tile.dtype, self.tall * self.wide * width)
         self.pixels, self.table = k.scratch(I64, self.points), k.scratch(I64, self.tile.rows)
+        self.padding = padding_row(k, fill, self.channels)
 
     def run(self) -> None:
         k, panels = self.k, self.panels.shape[0]
-        images, height, width, _ = k.anchor.output.shape
-        patch_grid = (images, dims.ceildiv(height, self.tall), dims.ceildiv(width, self.wide))
+        sides = list(zip(self.transforms, (self.down, self.across), strict=True))
+        patch_grid = self.x.shape[0], *(t.patches(axis.outputs, axis.dilation) for t, axis in sides)
         patches = dims.prod(patch_grid)
 
         # With too few patches, threads also split the filters, and each transforms the patches.
@@ -72,49 +85,56 @@ class _Winograd:
         first_panel, own_panels = k.share(panels, parts, part)
 
         def corner(patch: Size) -> Index:
-            image, row, column = unflatten(first + patch, patch_grid)
-            return image, row * self.tall, column * self.wide
+            image, *place = unflatten(first + patch, patch_grid)
+            steps = (
+                (n, t.length, axis.dilation) for n, (t, axis) in zip(place, sides, strict=True)
+            )
+            return image, *(n // apart * length * apart + n % apart for n, length, apart in steps)
 
         with k.loop(count) as patch:
-            self.point_at_pixels(*corner(patch))
-            self.transform_in(patch)
+            self.transform_in(patch, *corner(patch))
         with k.loop(own_panels, start=first_panel) as panel:
             self.multiply(panel, count)
             with k.loop(count) as patch:
                 self.finish(patch, panel * self.tile.width, *corner(patch))
 
-    def point_at_pixels(self, image: Size, y: Size, z: Size) -> None:
-        k, x, (top, left, *_) = self.k, self.x, self.k.anchor.attrs["pads"]
-        with k.loop(self.tall + 2) as i:
-            line = k.at(x, image, y + i - top, z - left, 0)
-            within = k.inside(y + i - top, x.shape[1])
-            for j in range(self.side):
-                valid = within & k.inside(z + j - left, x.shape[2])
-                pixel = (line + j * k.pitch(x)).otherwise(
-                    valid, k.zeros(self.stored, self.channels)
-                )
-                (self.pixels + (i * self.side + j)).store_pointer(pixel)
+    def pointer(self, image: Size, y: Size, z: Size) -> Pointer:
+        """To the pixel at a place in the padded image."""
+        k, place = self.k, (y - self.down.before, z - self.across.before)
+        inside = k.inside(place[0], self.down.size) & k.inside(place[1], self.across.size)
+        return k.at(self.x, image, *place[4 - self.x.rank :], 0).otherwise(inside, self.padding)
 
-    def transform_in(self, patch: Size) -> None:
-        for span in self.k.spans(self.channels, lanes=self.tile.lanes * self.cell):
-            rows = ([self.pixel(n, span) for n in row] for row in self.point_rows())
-            for point, value in both_axes(into_domain, rows):
-                row = self.domain + (patch * self.deep + point * self.plane)
-                (row.of(value.dtype) + span.start).store(value)
+    def transform_in(self, patch: Size, image: Size, y: Size, z: Size) -> None:
+        k, (down, across) = self.k, self.transforms
+        with k.grid(self.pieces) as (a, b):
+            with k.loop(down.points) as i:
+                line = y + (a * down.taps + i) * self.down.dilation
+                for j in range(self.side):
+                    pixel = self.pointer(
+                        image, line, z + (b * across.taps + j) * self.across.dilation
+                    )
+                    (self.pixels + (i * self.side + j)).store_pointer(pixel)
+            for span in k.spans(self.channels, lanes=self.tile.lanes * self.cell):
+                rows = ([self.pixel(n, span) for n in row] for row in self.point_rows())
+                start = (a * self.pieces[1] + b) * self.channels + span.start
+                for point, value in both_axes(into_domain, self.transforms, rows):
+                    row = self.domain + (patch * self.deep + point * self.plane)
+                    (row.of(value.dtype) + start).store(value)
 
     def pixel(self, n: int, span: Span) -> Vec:
         """Some channels of a pixel. A large image is far away, so ask for the next patch's too."""
-        k, source = self.k, (self.pixels + n).load_pointer(self.stored) + span.start
-        far = k.estimate(self.x.size) * self.stored.itemsize > k.target.cache_bytes
-        if far and n % self.side >= 2:
-            (source + self.wide * k.pitch(self.x)).prefetch()
-        return span.load(source)
+        k, stored = self.k, self.padding.dtype
+        source = (self.pixels + n).load_pointer(stored) + span.start
+        far = k.estimate(self.x.size) * stored.itemsize > k.target.cache_bytes
+        if far and n % self.side >= self.side - self.wide:
+            (source + self.wide * self.across.dilation * k.pitch(self.x)).prefetch()
+        return span.load(source).to(self.tile.micro.activations)
 
     def point_rows(self) -> list[range]:
         return [range(start, start + self.side) for start in range(0, self.points, self.side)]
 
     def multiply(self, panel: Size, count: Size) -> None:
-        k, tile, depth = self.k, self.tile, self.channels // self.cell
+        k, tile, depth = self.k, self.tile, self.depth
         tiles = k.settle(dims.ceildiv(count, tile.rows))
         with k.loop(self.points) as point:
             right = k.at(self.panels, panel, point * depth, 0)
@@ -134,50 +154,48 @@ class _Winograd:
                 )
 
     def finish(self, patch: Size, column: Size, image: Size, y: Size, z: Size) -> None:
-        k, tile = self.k, self.tile
-        _, height, width, _ = k.anchor.output.shape
-        first_row = (image * height + y) * width + z
+        k, tile, down, across = self.k, self.tile, self.down, self.across
+        first_row = (image * down.outputs + y) * across.outputs + z
+        line = across.outputs * down.dilation
         with k.grid([self.tall, self.wide]) as (i, j):
-            prefetch_row(k, first_row + i * width + j, column, tile.width)
+            prefetch_row(k, first_row + i * line + j * across.dilation, column, tile.width)
         broken = self.transform_out(patch)
         if tile.dtype == F32:
             with k.when(broken):
-                self.point_at_pixels(image, y, z)
-                self.directly(column)
-        with k.loop(dims.minimum(self.tall, height - y)) as i:
-            line = self.results + i * self.wide * tile.width
-            across = dims.minimum(self.wide, width - z)
-            finish_tile(k, tile, line, first_row + i * width, across, 0, column, self.filters)
+                self.directly(column, image, y, z)
+        pixels = dims.minimum(self.wide, dims.ceildiv(across.outputs - z, across.dilation))
+        with k.loop(dims.minimum(self.tall, dims.ceildiv(down.outputs - y, down.dilation))) as i:
+            sums, top = self.results + i * self.wide * tile.width, first_row + i * line
+            finish_tile(k, tile, sums, top, pixels, 0, column, self.filters, across.dilation)
 
     def transform_out(self, patch: Size) -> Vec:
         """Transform a patch's sums into `results`. Returns whether any is not finite."""
         k, width, lanes = self.k, self.tile.width, self.tile.lanes
-        scale = integer_scale(self.tile.dtype, (self.tall, self.wide))
+        scale, last = math.prod(t.scale for t in self.transforms), self.tall * self.wide - 1
         broken = k.variable(k.constant(False, BOOL))
         with k.loop(self.tile.vectors, step=lanes) as v:
             source = self.sums + (patch * self.sum_pitch + v)
             rows = ([(source + n * width).load(lanes) for n in row] for row in self.point_rows())
             values = {}
-            for place, value in both_axes(out_of_domain, rows):
-                values[place] = value >> scale.bit_length() - 1 if scale > 1 else value
+            for place, value in both_axes(out_of_domain, self.transforms, rows):
+                values[place] = unscaled(value, scale)
                 (self.results + (v + place * width)).store(values[place])
             # An infinity or NaN anywhere in the domain shows in a corner, so test only those.
-            last = len(values) - 1
             probe = (
                 values[0] + values[self.wide - 1] + (values[last + 1 - self.wide] + values[last])
             ) * 0
             broken.set(broken.get() | (probe != probe).any())
         return broken.get()
 
-    def directly(self, column: Size) -> None:
-        k, tile = self.k, self.tile
+    def directly(self, column: Size, image: Size, y: Size, z: Size) -> None:
+        k, tile, down, across = self.k, self.tile, self.down, self.across
         with k.grid([self.tall, self.wide]) as (i, j):
             for span in panel_spans(k, tile, column, self.filters):
                 total = k.variable(k.constant(0, F32, tile.lanes))
-                with k.grid([3, 3, self.channels]) as (a, b, c):
-                    pixel = (self.pixels + ((i + a) * self.side + j + b)).load_pointer(self.stored)
-                    weights = span.load(k.at(self.taps, a * 3 + b, c, span.start))
-                    total.set(fma((pixel + c).load(), weights, total.get()))
+                with k.grid([down.taps, across.taps, self.channels]) as (a, b, c):
+                    at = y + (i + a) * down.dilation, z + (j + b) * across.dilation
+                    weights = span.load(k.at(self.taps, *(a, b)[4 - self.x.rank :], c, span.start))
+                    total.set(fma((self.pointer(image, *at) + c).load(), weights, total.get()))
                 place = (i * self.wide + j) * tile.width + span.start - column
                 (self.results + place).store(total.get())
 
@@ -186,7 +204,7 @@ class _Winograd:
     "winograd_conv",
     dtypes=("float32", "int32"),
     loads=loads_nothing,
-    flops=lambda node: 2 * node.output.size * 9 * node.inputs[0].shape[-1],
+    flops=lambda node: 2 * node.output.size * dims.prod(node.inputs[2].shape[:-1]),
     half_operands="as_made",  # The transform would amplify the rounding of the filters.
 )
 def winograd(k: Kernel) -> None:

@@ -104,6 +104,12 @@ def as_filters(b: Builder, unpacked: Value, filters: Shape) -> Value:
     return b.Reshape(b.Transpose(split, perm=(0, 3, 2, 1)), shape=filters)
 
 
+def padded_with(b: Builder, x: Value, fill: Value | int, pads: Shape) -> Value:
+    """An image with a convolution's `pads` in place."""
+    rank = x.rank - 2
+    return b.Pad(x, fill, before=(0, *pads[:rank], 0), after=(0, *pads[rank:], 0), mode="constant")
+
+
 def optional_inputs(others: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value]]:
     """The inputs after the panels, as (fill, excess). Either may be absent.
 
@@ -145,11 +151,7 @@ def _expand_conv(
 ) -> Value:
     fill, excess = optional_inputs(others)
     if fill:
-        pads, rank = attrs["pads"], x.rank - 2
-        x = b.Pad(
-            x, *fill, before=(0, *pads[:rank], 0), after=(0, *pads[rank:], 0), mode="constant"
-        )
-        attrs["pads"] = [0] * len(pads)
+        x, attrs["pads"] = padded_with(b, x, fill[0], attrs["pads"]), [0] * len(attrs["pads"])
     shape = dims.prod(filters[1:]), filters[0] // attrs["group"]
     w = as_filters(b, _weights(b, panels, excess, shape, parts, paired=paired), filters)
     return b.conv_nhwc(summed(b, x), w, **attrs)

@@ -6,7 +6,13 @@ sides are widened to 16 bits, two to a lane, which is exact everywhere.
 
 from __future__ import annotations
 
-from fusewright.backends.common.integers import Bytes, as_bytes, narrowed, with_sign
+from fusewright.backends.common.integers import (
+    Bytes,
+    as_bytes,
+    less_zero_point,
+    narrowed,
+    with_sign,
+)
 from fusewright.backends.common.ops import is_depthwise
 from fusewright.backends.cpu.codegen.dot import I8, I16
 from fusewright.backends.cpu.codegen.vector import I32
@@ -22,15 +28,10 @@ from fusewright.passes.pipeline import Context
 from fusewright.passes.rewrite import Rule, rule
 
 
-def _usable(target: Target, weights: Value | None, summed: int) -> bool:
+def multiplies_bytes(target: Target, weights: Value | None, summed: int) -> bool:
     if (micro := micro_kernel(target, I8)) is None or weights is None or weights.data is None:
         return False
     return not micro.saturates or mostly_safe(weights.data, summed)
-
-
-def _less_zero_point(b: Builder, total: Value, zero: Value, sums: Value) -> Value:
-    """sum((x - zero) * w) is sum(x * w) - zero * sum(w)."""
-    return total if zero.scalar == 0 else b.Sub(total, b.Mul(b.Cast(zero, to=I32), sums))
 
 
 def integer_rules(target: Target) -> list[Rule]:
@@ -51,11 +52,15 @@ def integer_rules(target: Target) -> list[Rule]:
             # sums.
             excess = b.Add(b.ReduceMin(w, axes=[summed]), 128)
             narrow = narrowed(b, b.Sub(w, excess), I8)
-        if narrow and found.zero.shape[-1:] in ((), (1,)) and _usable(target, narrow, summed):
+        if (
+            narrow
+            and found.zero.shape[-1:] in ((), (1,))
+            and multiplies_bytes(target, narrow, summed)
+        ):
             left = operand(b, found)
             total = packed_matmul(b, target, left.x, narrow, columns)
             sums = b.ReduceSum(b.Cast(narrow, to=I32), axes=[summed])
-            total = _less_zero_point(b, total, left.zero, sums)
+            total = less_zero_point(b, total, left.zero, sums)
             if excess:
                 total = b.Add(total, b.Mul(b.ReduceSum(a, axes=[a.rank - 1]), excess))
             return total
@@ -68,14 +73,14 @@ def integer_rules(target: Target) -> list[Rule]:
         if found is None or is_depthwise(w.shape, root.attrs["group"]):
             return None
         narrow = narrowed(b, w, I8)
-        if narrow and found.zero.size == 1 and _usable(target, narrow, 1):
+        if narrow and found.zero.size == 1 and multiplies_bytes(target, narrow, 1):
             left = operand(b, found)
             zero = b.Reshape(left.zero, shape=())
             total = packed_conv(
                 b, target, left.x, narrow, root.attrs, None if zero.scalar == 0 else zero
             )
             sums = b.Reshape(b.ReduceSum(w, axes=range(1, w.rank)), shape=w.shape[:1])
-            return _less_zero_point(b, total, zero, sums)
+            return less_zero_point(b, total, zero, sums)
         wide = narrowed(b, w, I16)
         return wide and packed_conv(b, target, b.Cast(x, to=I16), wide, root.attrs)
 

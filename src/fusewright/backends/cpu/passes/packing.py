@@ -99,12 +99,10 @@ def packed_conv(
     attrs, cell, group = dict(attrs), cell_length(w.dtype), attrs["group"]
     x, w = _whole_cells(b, x, x.rank - 1, cell, group), _whole_cells(b, w, 1, cell)
     filters, channels, *kernel = dims.static(w.shape)
-    pads, rank = attrs["pads"], len(kernel)
+    pads = attrs["pads"]
     few = group == 1 and channels < FEW_CHANNELS and (split or not packed.is_stem(x, attrs))
     if few and any(pad != 0 for pad in pads):  # A row of the window is then one long tap.
-        before, after = (0, *pads[:rank], 0), (0, *pads[rank:], 0)
-        x = b.Pad(x, fill or 0, before=before, after=after, mode="constant")
-        attrs["pads"] = [0] * len(pads)
+        x, attrs["pads"] = packed.padded_with(b, x, fill or 0, pads), [0] * len(pads)
     extra = [fill] if fill and any(pad != 0 for pad in attrs["pads"]) else []
     matrix = packed.filter_matrices(b, w, group)
     matrices = cut_in_two(b, matrix) if split else [matrix]
