@@ -39,8 +39,8 @@ CACHE_BYTES_PER_CYCLE = 8
 """What one core can stream from memory, and from the shared cache."""
 TRANSFORM_CYCLES = 4
 """For each vector that enters or leaves the domain, cache misses included."""
-INTEGER_MARGIN = 0.8
-"""The transforms of integers have no fused multiply-add, and their filters grow twice as much."""
+UNHIDDEN = 0.25
+"""The share of streaming or of arithmetic, whichever is shorter, that the other does not hide."""
 
 
 def cycles(
@@ -75,7 +75,8 @@ def cycles(
         blocks = math.ceil(patches / block_patches(target, tile, points, cells, filters))
         streaming += max(blocks - 2, 0) * weight_bytes / CACHE_BYTES_PER_CYCLE
     moved = pieces * math.ceil(channels / tile.micro.cell / tile.lanes) + vectors
-    return max(arithmetic, streaming) + patches * points * moved * TRANSFORM_CYCLES
+    products = max(arithmetic, streaming) + UNHIDDEN * min(arithmetic, streaming)
+    return products + patches * points * moved * TRANSFORM_CYCLES
 
 
 def _patches(conv: Node) -> list[tuple[int, int]]:
@@ -126,7 +127,7 @@ def _rules(target: Target, magnifier: Callable[[Node], Node | None]) -> Pass:
         assert found
         plain = I8 if multiplies_bytes(target, narrowed(b, w, I8), 1) else I16
         costs = {patch: cycles(target, context, root, patch, I16) for patch in patches}
-        direct = _direct(target, context, root, plain) * INTEGER_MARGIN
+        direct = _direct(target, context, root, plain)
         cheaper = sorted((p for p in patches if costs[p] < direct), key=costs.__getitem__)
         require(cheaper and channels % 2 == 0, "direct convolution is cheaper here")
         patch = next((patch for patch in cheaper if _stays_exact(np.asarray(w.data), patch)), None)
