@@ -26,6 +26,9 @@ from fusewright.passes.fusion import loads_bytes
 
 TASK_READS = 1 << 16
 MOST_UNROLLED_TAPS = 9
+STRIP = 6
+"""A tall window goes down so many lines with one vector of channels, which stays in first-level
+cache meanwhile."""
 
 Combine = Callable[[Vec, Vec, Any], Vec]
 """(total, input, what `weight` gave for the tap) to the new total."""
@@ -66,10 +69,28 @@ def _slide(
                     for i, j in uses:
                         totals[i].set(combine(totals[i].get(), loaded, weights[j]))
 
+    def compute(line: Size, first_pixel: Size, span: Span) -> None:
+        (image, *place), start = unflatten(line, line_shape), inner.source(first_pixel, 0)
+        totals = [k.variable(k.constant(neutral, x.dtype, lanes)) for _ in range(pixels)]
+        for interior in k.branches(k.less(-1, start) & k.less(start + reach - 1, inner.size)):
+            with k.grid([axis.taps for axis in outer]) as tap, ExitStack() as checks:
+                source = [axis.source(i, j) for axis, i, j in zip(outer, place, tap, strict=True)]
+                for axis, position in zip(outer, source, strict=True):
+                    checks.enter_context(k.when(k.inside(position, axis.size)))
+                accumulate(totals, (image, *source), tap, start, span, not interior)
+        for i, total in enumerate(totals):
+            (staged + i * lanes).store(total.get())
+        count = pixels if width % pixels == 0 else dims.minimum(pixels, width - first_pixel)
+        with k.loop(count) as n:
+            result = conclude((staged + n * lanes).load(lanes), (*place, first_pixel + n))
+            finish(k, line * width + first_pixel + n, span, result)
+
     work = pixels * channels * math.prod(axis.taps for axis in axes)
     groups = dims.ceildiv(width, pixels)
-    most_groups = per_task(TASK_READS, work)
-    most_lines = per_task(most_groups, groups)
+    tall = outer and outer[-1].taps > 3 and k.estimate(line_shape[-1]) >= 2 * STRIP
+    strip = STRIP if tall else 1
+    most_groups = per_task(TASK_READS, work * strip)
+    most_lines = per_task(most_groups, groups) * strip
     grid = [dims.prod(line_shape), groups]
     if k.lines:  # With three spatial axes, a chain's line is a whole plane.
         first, count = (k.settle(n * dims.prod(line_shape[2:])) for n in k.lines)
@@ -77,27 +98,14 @@ def _slide(
     else:
         blocks = k.blocks(grid, [most_lines, most_groups])
     lines, run = blocks
-    with k.loop(lines[1], start=lines[0]) as line, k.loop(run[1], start=run[0]) as group:
-        image, *place = unflatten(line, line_shape)
-        first_pixel = group * pixels
-        start = inner.source(first_pixel, 0)
-        clear = k.less(-1, start) & k.less(start + reach - 1, inner.size)
+    with (
+        k.loop(dims.ceildiv(lines[1], strip), step=strip) as top,
+        k.loop(run[1], start=run[0]) as group,
+    ):
+        height = dims.minimum(strip, lines[1] - top) if tall else 1
         for span in k.spans(channels, lanes=lanes):
-            totals = [k.variable(k.constant(neutral, x.dtype, lanes)) for _ in range(pixels)]
-            for interior in k.branches(clear):
-                with k.grid([axis.taps for axis in outer]) as tap, ExitStack() as checks:
-                    source = [
-                        axis.source(i, j) for axis, i, j in zip(outer, place, tap, strict=True)
-                    ]
-                    for axis, position in zip(outer, source, strict=True):
-                        checks.enter_context(k.when(k.inside(position, axis.size)))
-                    accumulate(totals, (image, *source), tap, start, span, not interior)
-            for i, total in enumerate(totals):
-                (staged + i * lanes).store(total.get())
-            count = pixels if width % pixels == 0 else dims.minimum(pixels, width - first_pixel)
-            with k.loop(count) as n:
-                result = conclude((staged + n * lanes).load(lanes), (*place, first_pixel + n))
-                finish(k, line * width + first_pixel + n, span, result)
+            with k.loop(height, start=lines[0] + top) as line:
+                compute(line, group * pixels, span)
 
 
 def _pixels_together(k: Kernel, inner: Axis, width: Size) -> int:
