@@ -42,6 +42,7 @@ Row = dict[str, Any]
 
 OURS, ORACLE = "fusewright", "onnxruntime"
 PEERS = (ORACLE, "openvino")
+SAMPLES = 24
 STREAM_BLOCK = 20
 """Shapes that one engine runs before the next takes its turn."""
 
@@ -158,6 +159,22 @@ def accuracy(bench: Bench, model: Model) -> Iterator[Row]:
         yield {"shape": shape, "error": error, "allowed error": bench.tolerance(model)}
 
 
+def rounding(bench: Bench, model: Model) -> Iterator[Row]:
+    """Errors over many inputs: the median of the largest in each, and the root mean square"""
+    engine = bench.compile(model, model.shape, bench.threads)
+    many = model.inputs(model.batch(SAMPLES))
+    samples = [{name: x[i : i + 1] for name, x in many.items()} for i in range(SAMPLES)]
+    peers = bench.peers(model, samples[0], bench.threads)
+    expected = np.array([np.array(peers[ORACLE](each)[0]).ravel() for each in samples])
+    runs = {OURS: lambda inputs: list(engine.run(inputs).values()), "openvino": peers[[*peers][-1]]}
+    row = {}
+    for name, run in runs.items():
+        errors = np.array([np.array(run(each)[0]).ravel() for each in samples]) - expected
+        row[f"{name} largest error"] = float(np.median(abs(errors).max(1) / abs(expected).max(1)))
+        row[f"{name} mean error"] = float(np.linalg.norm(errors) / np.linalg.norm(expected))
+    yield row
+
+
 def compiling(bench: Bench, model: Model) -> Iterator[Row]:
     """Loading and compiling in a new process, and the first run at a new shape"""
     bench.announce(f"Compiling {model.name}")
@@ -232,6 +249,7 @@ PER_MODEL = {
     "threads": one_thread,
     "batch": batch,
     "accuracy": accuracy,
+    "rounding": rounding,
     "compile": compiling,
     "stream": stream,
 }

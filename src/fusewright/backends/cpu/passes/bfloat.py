@@ -18,6 +18,8 @@ from fusewright.passes.pipeline import Context, Pass
 
 FEWEST_TERMS = 32
 """Of a product, or of one tap of a convolution. Fewer gain little, and may be angles or pixels."""
+FEWEST_ROWS = 8
+"""A layer of fewer waits for its weights, and the error of one row may scale a whole image."""
 
 
 def _widen_layers(graph: Graph, context: Context) -> Graph:
@@ -63,6 +65,9 @@ def operands(
 
     if not _multiplies_pairs(target, w, summed_axis):
         return [x, w]
-    if context.precision != "bf16" and not (is_exact(x) and is_exact(w)):
+    rounds = (
+        context.precision == "bf16" and context.estimate(dims.prod(x.shape[:-1])) >= FEWEST_ROWS
+    )
+    if not rounds and not (is_exact(x) and is_exact(w)):
         return [x, w]
     return [compose.cast(b, source(value), BF16) for value in (x, w)]
