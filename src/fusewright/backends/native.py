@@ -17,7 +17,7 @@ from fusewright.ops.control import is_control
 from fusewright.passes.pipeline import Context, run_passes
 from fusewright.runtime.runner import Body, Runner
 from fusewright.runtime.schedule import HOST, KernelInfo, LoadedRegion, Region, Residence, Schedule
-from fusewright.runtime.weights import gather
+from fusewright.runtime.weights import gathering
 
 
 class Stretch(NamedTuple):
@@ -47,6 +47,8 @@ class NativeBackend(Backend):
     residence: Residence = HOST
     jumps = False
     """Whether a region can hold branches and loops."""
+    reads_weights = True
+    """Whether its code depends on what large weights hold. If not, they are copied meanwhile."""
     peak_format = "float32"
     """The numbers that `peak_flops` is measured with."""
 
@@ -140,10 +142,11 @@ class NativeBackend(Backend):
     ) -> Schedule:
         """Compile the regions of `graph`, which by default hold no branch or loop."""
         native = native or self.is_native
-        graph, weights = gather(graph, self._stored_constants(graph, context, native), native)
-        stretches = list(_stretches(graph, native))
-        chosen = [stretch for stretch in stretches if stretch.native]
-        regions = iter(self.compile_regions(chosen, weights, context) if chosen else ())
+        stored = self._stored_constants(graph, context, native)
+        with gathering(graph, stored, native, wait=self.reads_weights) as (graph, weights):
+            stretches = list(_stretches(graph, native))
+            chosen = [stretch for stretch in stretches if stretch.native]
+            regions = iter(self.compile_regions(chosen, weights, context) if chosen else ())
         stages: list[Region | Node] = []
         for stretch in stretches:
             stages += [next(regions)] if stretch.native else stretch.nodes

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -14,18 +15,20 @@ from fusewright.ir.op import Array, DType
 from fusewright.ops.control import is_control
 from fusewright.runtime.memory import ALIGNMENT, allocate
 
-SHARED_BYTES = 32 << 20
-"""A larger block is filled by two threads. Most of the time goes to touching its new pages."""
+LARGE_BYTES = 1 << 18
+"""A larger constant is copied by other threads. Most of the time goes to touching new pages."""
 
 
-def gather(
-    graph: Graph, stored: Mapping[Value, DType], native: Callable[[Node], bool]
-) -> tuple[Graph, Array]:
+@contextmanager
+def gathering(
+    graph: Graph, stored: Mapping[Value, DType], native: Callable[[Node], bool], *, wait: bool
+) -> Iterator[tuple[Graph, Array]]:
     """A copy of `graph` in which the constants in `stored` are views of a block, and that block.
 
     They lie in the given order, so that the next layer's weights follow in memory. The data of
     one that is stored in a narrower dtype than its own stays narrow: see `widened`. The bodies of
-    `native` branches and loops read the same block.
+    `native` branches and loops read the same block. Without `wait`, large floating-point constants
+    are still being copied until the `with` block ends.
     """
     offsets, end = {}, 0
     for value, dtype in stored.items():
@@ -33,21 +36,29 @@ def gather(
         end += dims.round_up(dims.static([value.size])[0] * dtype.itemsize, ALIGNMENT)
     block = allocate(end)
 
-    def move(value: Value) -> Value:
-        home: Array = np.ndarray(dims.static(value.shape), stored[value], block, offsets[value])
-        home[...] = value.data
-        return _holding(value, home)
+    homes: dict[Value, Array] = {
+        value: np.ndarray(dims.static(value.shape), stored[value], block, offset)
+        for value, offset in offsets.items()
+    }
+    moved = {value: _holding(value, home.view()) for value, home in homes.items()}
+    large = [v for v, home in homes.items() if home.nbytes > LARGE_BYTES and v.dtype.kind == "f"]
 
-    with ThreadPoolExecutor(2, "fusewright weights") as pool:
-        each = pool.map if end > SHARED_BYTES else map
-        moved = dict(zip(offsets, each(move, offsets), strict=True))
+    def copy(value: Value) -> None:
+        homes[value][...] = value.data
 
     def reading(graph: Graph) -> Graph:
         return graph.reading(moved).with_bodies(
             lambda node: is_control(node) and native(node), lambda _, body: reading(body)
         )
 
-    return reading(graph), block
+    with ThreadPoolExecutor(1 + wait, "fusewright weights") as pool:
+        copies = pool.map(copy, large)
+        for value in homes.keys() - large:
+            copy(value)
+        if wait:
+            list(copies)
+        yield reading(graph), block
+        list(copies)
 
 
 def widened(graph: Graph) -> Graph:

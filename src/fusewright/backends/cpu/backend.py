@@ -23,7 +23,7 @@ class CpuBackend(NativeBackend):
     name = "cpu"
     precisions = ("fp32", "fp16", "bf16")
     code_classes = (*NativeBackend.code_classes, RegionCode, Code, Layout, Launch, Place, Guarded)
-    jumps = True
+    jumps, reads_weights = True, False
 
     def __init__(self, target: Target | None = None) -> None:
         self.target = target or current_target()

@@ -25,7 +25,8 @@ def compile_regions(
     stretches: Sequence[Stretch], weights: Array, target: Target, context: Context
 ) -> list[Region]:
     """They share one image of code, in which each distinct kernel stands once."""
-    with ThreadPoolExecutor(1, "fusewright compile") as background:
+    # LLVM takes one module at a time. The other thread writes the next routine meanwhile.
+    with ThreadPoolExecutor(2, "fusewright compile") as background:
         writer = KernelWriter(target, context.estimate, background)
         blocks = [Block(each, writer, context, control_step, outermost=True) for each in stretches]
         kernels = link(writer.objects())

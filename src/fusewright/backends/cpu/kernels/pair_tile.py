@@ -23,8 +23,9 @@ from fusewright.ir import dims
 from fusewright.ir.dims import Size
 from fusewright.ir.op import DType
 
-HEIGHTS = {2: 10, 3: 7}
-"""Of a tile that is so many vectors wide. With one vector, the loads would set the pace."""
+HEIGHTS = {2: (1, 4, 7, 10), 3: (1, 3, 5, 7)}
+"""Of a tile that is so many vectors wide. With one vector, the loads would set the pace. Each takes
+time to compile, so the others are rounded up, and their spare rows summed to no purpose."""
 SQUARES = 2.0**-80, 2.0**80
 """The range of a row's mean square in which nothing that counts overflows or is flushed."""
 
@@ -56,7 +57,7 @@ class PairTile:
 
     @property
     def rows(self) -> int:
-        return HEIGHTS[self.vectors]
+        return HEIGHTS[self.vectors][-1]
 
     @property
     def slab(self) -> int:
@@ -179,7 +180,8 @@ class _Routine:
         f = self.f
         last = f.less(self.terms // BLOCK - 1, self.first + self.blocks)
         rest = f.name(where(last, f.index(self.terms % BLOCK), 0), 0)
-        for height in f.cases(self.rows, range(1, self.tile.rows + 1)):
+        heights = HEIGHTS[self.tile.vectors]
+        for height in f.cases(1 + dims.round_up(self.rows - 1, heights[1] - 1), heights):
             zero = f.constant(0, F32, RUN)
             sums = {(r, v): f.variable(zero) for r in range(height) for v in self.vectors}
             self.add_terms(sums, height, rest)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from fusewright.backends.cpu.codegen.memory import CACHE_LINE, Pointer
 from fusewright.backends.cpu.codegen.vector import F32, U8
 from fusewright.backends.cpu.kernels.elements import prefetch_row
@@ -36,7 +38,9 @@ class _Pairs:
         k, p = self.k, self.p
         if k.lines:
             first, count = k.rows()
-            for _, start, rows in k.shares(count, k.settle(dims.ceildiv(count, self.most))):
+            blocks = k.settle(dims.ceildiv(count, self.most))
+            with k.loop(blocks) as block:
+                start, rows = self.share(count, blocks, block)
                 self.stage(first + start, rows)
                 with k.loop(self.count) as panel:
                     self.multiply(first + start, rows, panel)
@@ -45,19 +49,28 @@ class _Pairs:
         each = min(self.count, TASK_FLOPS // (2 * self.most * self.terms * self.tile.width) + 1)
         groups = -(-self.count // each)
         block, group = k.task(blocks, groups)
-        first, rows = k.share(p.rows, blocks, block)
+        first, rows = self.share(p.rows, blocks, block)
         with k.when(k.begins_run(groups)):
             self.stage(first, rows)
         first_panel, panels = k.share(self.count, groups, group)
         with k.loop(panels, start=first_panel) as panel:
             self.multiply(first, rows, panel)
 
-    def tiles(self, rows: Size) -> Size:
-        return self.k.settle(dims.ceildiv(rows, self.tile.rows))
+    def share(self, rows: Size, blocks: Size, block: Size) -> tuple[Size, Size]:
+        """The start and the length of a block. Only the last tile of the last can be short."""
+        k, height = self.k, self.tile.rows
+        first, tiles = k.share(dims.ceildiv(rows, height), blocks, block)
+        return first * height, k.settle(dims.minimum(tiles * height, rows - first * height))
+
+    def tiles(self, rows: Size) -> Iterator[tuple[Size, Size, Size]]:
+        """A loop over the number, the first row and the height of each."""
+        k, height = self.k, self.tile.rows
+        with k.loop(dims.ceildiv(rows, height)) as t:
+            yield t, t * height, k.settle(dims.minimum(height, rows - t * height))
 
     def stage(self, first: Size, rows: Size) -> None:
         k = self.k
-        for t, top, height in k.shares(rows, self.tiles(rows)):
+        for t, top, height in self.tiles(rows):
             with k.loop(height) as r:
                 source, scales = self.row(first + top + r), k.buffer(self.scales)
                 self.tile.stage(k, self.staged + t * self.length, r, source, scales, self.terms)
@@ -73,13 +86,14 @@ class _Pairs:
         return k.buffer(self.panels).of(U8) + (panel * length + length // self.chunks), length
 
     def multiply(self, first: Size, rows: Size, panel: Size) -> None:
-        k, tile, tiles, whole = self.k, self.tile, self.tiles(rows), self.terms // BLOCK
+        k, tile, whole = self.k, self.tile, self.terms // BLOCK
+        tiles = k.settle(dims.ceildiv(rows, tile.rows))
         right, column = k.buffer(self.panels) + panel * self.terms * tile.width, panel * tile.width
         later, length = self.ahead(first, rows, panel)
         stride = k.settle(dims.minimum(dims.ceildiv(length, tiles * whole * RUN), 2 * CACHE_LINE))
         for chunk, start, blocks in k.shares(whole, self.chunks):
             last = k.less(self.chunks - 2, chunk)
-            for t, top, height in k.shares(rows, tiles):
+            for t, top, height in self.tiles(rows):
                 with k.when(last), k.loop(height) as r:
                     prefetch_row(k, first + top + r, column, tile.width)
                 out = self.sums + (0 if self.chunks == 1 else top * tile.width)

@@ -18,6 +18,7 @@ from fusewright.ir.builder import Builder
 from fusewright.ir.dims import Shape, Size
 from fusewright.ir.graph import Node, Value
 from fusewright.ir.op import Array, define
+from fusewright.runtime.memory import allocate
 
 _COLUMNS = 1 << 12
 """So many filters' worth of float64 stay in cache as they are transformed."""
@@ -89,7 +90,8 @@ def _in_domain(taps: Array, transforms: Sequence[Transform]) -> Array:
     flat = cut.transpose(1, 3, 0, 2, 4, 5).reshape(down.taps * across.taps, -1)
     both_axes = np.kron(down.of_filters(), across.of_filters())
     both_axes = both_axes.round() if down.whole else both_axes
-    result = np.empty((len(both_axes), flat.shape[1]), taps.dtype)
+    memory = allocate(len(both_axes) * flat[0].nbytes)
+    result = memory.view(taps.dtype).reshape(len(both_axes), -1)
     for start in range(0, flat.shape[1], _COLUMNS):
         result[:, start : start + _COLUMNS] = both_axes @ flat[:, start : start + _COLUMNS]
     return result.reshape(-1, others[-1])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -162,7 +161,7 @@ def winograd(target: Target) -> Pass:
         if measured:
             return graph
         graph = _rules(target, magnifiers(graph)).run(graph, context)
-        if not target.adders or context.precision != "fp32" or os.environ.get("NOP"):
+        if not target.adders or context.precision != "fp32":
             return graph
         rules = pair_rules(target, magnifiers(graph, keeps_zeros=True))
         return rewrite_pass("winograd", rules).run(graph, context)
