@@ -134,7 +134,7 @@ def test_weights_that_16_bits_hold_stay_narrow(dtype):
 @pytest.mark.parametrize(
     "change",
     [
-        {"rows": 15},
+        {"rows": 31},
         {"terms": 64},
         {"columns": 48},
         {"finish": lambda b, y: b.Greater(y, 0)},

@@ -6,6 +6,7 @@ Kernels widen what they load, and accumulate in float32.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -41,7 +42,7 @@ def fits(data: Array, dtype: DType) -> bool:
 
 def is_exact_in(data: Array, dtype: DType) -> bool:
     """Whether `dtype` holds all of `data`, which is float32. Most fail in their first numbers."""
-    pieces = np.nditer(data, ["external_loop", "buffered", "zerosize_ok"], buffersize=_PIECE)
+    pieces: Any = np.nditer(data, ["external_loop", "buffered", "zerosize_ok"], buffersize=_PIECE)
     with np.errstate(all="ignore"):
         return all((piece.astype(dtype).astype(data.dtype) == piece).all() for piece in pieces)
 

@@ -105,7 +105,8 @@ class PairTile:
 @cache
 def _compiled_staging(target: Target) -> bytes:
     f = Function(target, [None, None, None, I64, I64])
-    head, source, scales = (pointer.of(F32) for pointer in f.parameters[:3])
+    pointers: list[Pointer] = f.parameters[:3]
+    head, source, scales = (pointer.of(F32) for pointer in pointers)
     terms, slab = (f.name(size, 0, dims.MAX_SIZE) for size in f.parameters[3:])
     blocks, runs, zero = terms // BLOCK, range(0, BLOCK, RUN), f.constant(0, F32, RUN)
     rest = dims.ceildiv(terms % BLOCK, RUN)
@@ -137,9 +138,9 @@ def _compiled_staging(target: Target) -> bytes:
             with f.loop(blocks) as block:
                 for run in runs:
                     place(block, run).store(weighted(block * BLOCK + run) * scale)
-            with f.loop(rest, step=RUN) as run:
-                start = blocks * BLOCK + run
-                place(blocks, run).store(weighted(start, mask(start)) * scale)
+            with f.loop(rest, step=RUN) as offset:
+                start = blocks * BLOCK + offset
+                place(blocks, offset).store(weighted(start, mask(start)) * scale)
             (head + Head.PRODUCTS).store(across_lanes(products.get(), Vec.__add__) * scale * scale)
             (head + Head.UNSCALE).store(unscale)
         else:

@@ -60,7 +60,7 @@ def _inverse(scales: Array) -> Array:
 def _power_of_two(sizes: Array) -> Array:
     """The nearest one among the normal float32 numbers. 0 stays 0."""
     exponents = np.clip(np.frexp(sizes * math.sqrt(0.5))[1], -126, 126)
-    return np.ldexp(sizes != 0, exponents, dtype=np.float32)
+    return np.asarray(np.ldexp(sizes != 0, exponents, dtype=np.float32))
 
 
 def balanced(matrix: Array) -> Balanced:

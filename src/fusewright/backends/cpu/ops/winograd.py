@@ -61,7 +61,7 @@ class Transform:
             return np.eye(1)
         finite = [0.0, *(sign * root for root in self.roots for sign in (1, -1))]
         rows = [p ** np.arange(3) / math.prod(p - q for q in finite if q != p) for p in finite]
-        return np.array([*rows, [0, 0, 1 / self.last_weight]]) * self.scale
+        return np.array([*rows, [0, 0, 1 / self.last_weight]], np.float64) * np.float64(self.scale)
 
     def pieces(self, taps: int) -> int:
         return -(-taps // self.taps)

@@ -18,7 +18,7 @@ from fusewright.passes.patterns import constant, op
 from fusewright.passes.pipeline import Context
 from fusewright.passes.rewrite import Rule, require, rule
 
-FEWEST_ROWS = 16
+FEWEST_ROWS = 32
 PAIRED_TERM, PLAIN_TERM, OVERHEAD = 0.8, 1.2, 14
 """In plain multiply-adds: a term in a whole block, one after the last block, and both staging an
 element and completing a result."""
