@@ -121,14 +121,17 @@ def test_rows_and_columns_of_zeros_give_zeros():
     assert not got[:, 2].any()
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_weights_that_16_bits_hold_stay_narrow(dtype):
-    graph, x, _ = product(terms=1000, columns=384, weights=lambda w: (w / 16).astype(dtype))
-    stored = [value.data for value in fw.compile(graph, backend=ZEN)._graph.constants]
-    assert is_paired(graph)
-    assert max(stored, key=np.size).itemsize == 2
-    got, expected = both(graph, {"x0": x}, backend=ZEN)
-    np.testing.assert_allclose(got, expected, atol=3e-6 * abs(expected).max())
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_its_operands_stay_wide_beside_narrow_ones(precision):
+    """The scales of so many terms are a large constant that 16 bits would hold."""
+    b = scan.ProgramBuilder()
+    narrow = b.constant(np.round(b.weights([100, 4200]).data * 64))
+    program = b.program(b.MatMul(b.MatMul(b.data([ROWS, 100]), narrow), b.weights([4200, COLUMNS])))
+    packed = fw.compile(program.graph, backend=ZEN).graph
+    assert is_paired(packed, precision=precision)
+    got, expected = both(packed, *program.feeds, backend=ZEN, precision=precision)
+    rtol = 5e-6 if precision == "fp32" else 1e-2
+    np.testing.assert_allclose(got, expected, atol=rtol * abs(expected).max())
 
 
 @pytest.mark.parametrize(
@@ -140,8 +143,9 @@ def test_weights_that_16_bits_hold_stay_narrow(dtype):
         {"finish": lambda b, y: b.Greater(y, 0)},
         {"finish": lambda b, y: b.Log(b.Abs(y))},
         {"weights": lambda w: np.where(w > 3, np.inf, w)},
-        {"weights": lambda w: np.eye(*w.shape)},
-        {"weights": lambda w: np.tri(*w.shape)},
+        {"weights": lambda w: np.round(w * 64)},
+        {"weights": lambda w: w * np.eye(*w.shape)},
+        {"weights": lambda w: w * np.tri(*w.shape)},
         {
             "weights": lambda w: (
                 w * np.kron(np.eye(2) + 1e-6, np.ones(np.divide(w.shape, 2).astype(int)))

@@ -99,7 +99,8 @@ def half_precision(
     full.update(exported)
     for node in storage.work:
         body: Graph | None = node.attrs["body"] if is_group(node) else None
-        records = kernels.of(body.nodes if body else [node])
+        parts = body.nodes if body else [node]
+        records = kernels.of(parts)
         operands = [storage[value].root for value in node.inputs]
         follows = any(root in half and root.data is None for root in operands)
         narrow = any(record.half_result for record in records) if records else follows
@@ -109,7 +110,7 @@ def half_precision(
             suits = narrow and all(record.half_result for record in kernels.of([made.node]))
             (half if suits else full).add(storage[value].root)
         rules = {record.half_operands for record in records}
-        if "never" in rules:
+        if "never" in rules or not all(r.reads_halves(p) for p in parts for r in kernels.of([p])):
             full.update(operands)
         elif "as_made" not in rules:
             weights = (

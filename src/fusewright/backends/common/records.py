@@ -44,6 +44,8 @@ class KernelRecord:
     half_operands: Literal["weights", "as_made", "never"] = "weights"
     """With a 16-bit `precision`: whether its large weights are stored in 16 bits, or only operands
     that an earlier kernel made so, or none at all."""
+    reads_halves: Callable[[Node], bool] = lambda node: True
+    """False for an anchor that takes no operand in 16 bits, whatever `half_operands` says."""
     half_result: bool = True
     """False for a result that is too likely to leave float16's range."""
 

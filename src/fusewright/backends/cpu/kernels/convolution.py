@@ -19,6 +19,7 @@ from fusewright.backends.cpu.ops.packed import (
     PACKED_CONV,
     copies_rows,
     has_thin_panels,
+    is_paired,
     is_pointwise_conv,
     is_stem,
     optional_inputs,
@@ -60,6 +61,7 @@ def _is_stem(conv: Node) -> bool:
     dtypes=PRODUCT_DTYPES,
     accepts=_has_fixed_filters,
     loads=_loads,
+    reads_halves=lambda node: not is_paired(node),
     flops=lambda node: 2 * node.output.size * dims.prod(node.attrs["filters"][1:]),
 )
 def convolution(k: Kernel) -> None:

@@ -11,7 +11,7 @@ from fusewright.backends.cpu.kernels.elements import element, linear, trace
 from fusewright.backends.cpu.kernels.kernel import Kernel
 from fusewright.backends.cpu.kernels.product import Product
 from fusewright.backends.cpu.kernels.record import kernel
-from fusewright.backends.cpu.ops.packed import has_thin_panels
+from fusewright.backends.cpu.ops.packed import has_thin_panels, is_paired
 from fusewright.ir import dims
 from fusewright.ir.dims import Size
 from fusewright.ir.expr import Index, Read, broadcast_index, flatten, unflatten
@@ -23,7 +23,7 @@ PRODUCT_DTYPES = ("float", "int32", "int64")
 def multiply(k: Kernel, p: Product) -> None:
     if "parts" in k.anchor.attrs:
         squares.multiply(k, p)
-    elif "paired" in k.anchor.attrs:
+    elif is_paired(k.anchor):
         pairs.multiply(k, p)
     else:
         (dots if has_thin_panels(k.anchor) else product).multiply(k, p)
@@ -34,6 +34,7 @@ def multiply(k: Kernel, p: Product) -> None:
     lowered_from=("MatMul",),
     dtypes=PRODUCT_DTYPES,
     loads=loads_left_rows,
+    reads_halves=lambda node: not is_paired(node),
     flops=lambda node: 2 * node.output.size * node.inputs[0].shape[-1],
 )
 def matmul(k: Kernel) -> None:

@@ -21,11 +21,12 @@ from fusewright.backends.cpu.ops.pairs import BLOCK, RUN
 from fusewright.backends.cpu.targets import Target
 from fusewright.ir import dims
 from fusewright.ir.dims import Size
-from fusewright.ir.op import DType
 
 HEIGHTS = {2: (1, 4, 7, 10), 3: (1, 3, 5, 7)}
 """Of a tile that is so many vectors wide. With one vector, the loads would set the pace. Each takes
 time to compile, so the others are rounded up, and their spare rows summed to no purpose."""
+PREFETCHED = 5 * CACHE_LINE
+"""For every three terms, so that two tiles can ask for all of the next weights."""
 SQUARES = 2.0**-80, 2.0**80
 """The range of a row's mean square in which nothing that counts overflows or is flushed."""
 
@@ -40,8 +41,6 @@ class Head(IntEnum):
 @dataclass(frozen=True)
 class PairTile:
     vectors: int
-    weights: DType = F32
-    """As they lie in memory."""
     lanes = RUN
 
     @classmethod
@@ -65,11 +64,11 @@ class PairTile:
 
     @property
     def row_bytes(self) -> int:
-        return self.width * self.weights.itemsize
+        return self.width * F32.itemsize
 
     @property
     def name(self) -> str:
-        return f"pairs_{self.weights.name}_{self.vectors}"
+        return f"tile_pairs_{self.vectors}"
 
     def staged_length(self, terms: int) -> int:
         return (1 + -(-terms // BLOCK)) * self.slab
@@ -168,11 +167,8 @@ class _Routine:
     def __init__(self, target: Target, tile: PairTile) -> None:
         self.f = f = Function(target, [*[None] * 5, *[I64] * 4, None, I64])
         self.tile, self.vectors = tile, range(0, tile.width, RUN)
-        out, staged, panel, scales, columns, *sizes, self.ahead, self.stride = f.parameters
-        self.out, self.heads, self.scales, self.columns = (
-            pointer.of(F32) for pointer in (out, staged, scales, columns)
-        )
-        self.panel = panel.of(tile.weights)
+        pointers, (*sizes, self.ahead, self.stride) = f.parameters[:5], f.parameters[5:]
+        self.out, self.heads, self.panel, self.scales, self.columns = (p.of(F32) for p in pointers)
         self.rows, self.terms, self.first, self.blocks = (
             f.name(size, 0, dims.MAX_SIZE) for size in sizes
         )
@@ -215,8 +211,8 @@ class _Routine:
         with f.loop(self.blocks):
             with f.loop(RUN):
                 ahead = later.advance(self.stride)
-                for line in range(2):
-                    (ahead + line * CACHE_LINE).prefetch(nearest=False)
+                for line in range(0, PREFETCHED, CACHE_LINE):
+                    (ahead + line).prefetch(nearest=False)
                 numbers, row = left.advance(1), right.advance(3 * width)
                 first, second = self.vectors_at(row), self.vectors_at(row + width)
                 for r in range(height):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fusewright.backends.cpu.codegen.memory import CACHE_LINE, Pointer
+from fusewright.backends.cpu.codegen.memory import Pointer
 from fusewright.backends.cpu.codegen.vector import F32, U8
 from fusewright.backends.cpu.kernels.elements import prefetch_row
 from fusewright.backends.cpu.kernels.kernel import Kernel
-from fusewright.backends.cpu.kernels.pair_tile import PairTile
+from fusewright.backends.cpu.kernels.pair_tile import PREFETCHED, PairTile
 from fusewright.backends.cpu.kernels.product import Product, finish_tile
 from fusewright.backends.cpu.ops.pairs import BLOCK, RUN
 from fusewright.ir import dims
@@ -23,7 +23,7 @@ class _Pairs:
     def __init__(self, k: Kernel, p: Product) -> None:
         self.k, self.p, (_, self.panels, self.scales, self.table) = k, p, k.anchor.inputs
         self.count, self.terms, width = dims.static(self.panels.shape[-3:])
-        self.tile = tile = PairTile(width // RUN, k.buffer(self.panels).dtype)
+        self.tile = tile = PairTile(width // RUN)
         cache, panel_bytes = k.target.cache_bytes, self.terms * tile.row_bytes
         self.stays = self.count * panel_bytes <= cache // 2
         self.chunks = -(-panel_bytes // (cache // 6))
@@ -80,7 +80,7 @@ class _Pairs:
         k, x, length = self.k, self.k.anchor.inputs[0], self.terms * self.tile.row_bytes
         in_memory = x.node not in k.pointwise and x.size == self.p.rows * self.terms
         if self.stays and in_memory:
-            row_bytes = k.pitch(x) * k.buffer(x).dtype.itemsize
+            row_bytes = k.pitch(x) * F32.itemsize
             share = dims.ceildiv(rows * row_bytes, self.count)
             return k.buffer(x).of(U8) + ((first + rows) * row_bytes + panel * share), share
         return k.buffer(self.panels).of(U8) + (panel * length + length // self.chunks), length
@@ -90,7 +90,7 @@ class _Pairs:
         tiles = k.settle(dims.ceildiv(rows, tile.rows))
         right, column = k.buffer(self.panels) + panel * self.terms * tile.width, panel * tile.width
         later, length = self.ahead(first, rows, panel)
-        stride = k.settle(dims.minimum(dims.ceildiv(length, tiles * whole * RUN), 2 * CACHE_LINE))
+        stride = k.settle(dims.minimum(dims.ceildiv(length, tiles * whole * RUN), PREFETCHED))
         for chunk, start, blocks in k.shares(whole, self.chunks):
             last = k.less(self.chunks - 2, chunk)
             for t, top, height in self.tiles(rows):

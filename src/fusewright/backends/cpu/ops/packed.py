@@ -71,9 +71,14 @@ def rounds_input(conv: Node) -> bool:
     return panels.dtype.name == "bfloat16" and x.dtype != panels.dtype and "parts" not in conv.attrs
 
 
+def is_paired(product: Node) -> bool:
+    """Whether a packed op is computed by Winograd's inner product."""
+    return "paired" in product.attrs
+
+
 def copies_rows(product: Node) -> bool:
     """Whether a packed op's kernel first copies each row of its left operand, taps and all."""
-    return "parts" in product.attrs or "paired" in product.attrs
+    return "parts" in product.attrs or is_paired(product)
 
 
 def has_thin_panels(product: Node) -> bool:

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fusewright.backends.cpu.codegen.vector import F32
+from fusewright.backends.common.precision import is_exact_in
+from fusewright.backends.cpu.codegen.vector import F32, HALVES
 from fusewright.backends.cpu.kernels.pair_tile import PairTile
 from fusewright.backends.cpu.kernels.tile import Tile
 from fusewright.backends.cpu.ops import packed, pairs
@@ -37,7 +38,10 @@ def pair_rules(target: Target, magnifier: Callable[[Node], Node | None]) -> list
     def require_fit(context: Context, root: Node, w: Value, terms: int, columns: int) -> None:
         rows = context.estimate(dims.prod(root.output.shape[:-1]))
         require(rows >= FEWEST_ROWS and _pays(target, terms, columns), "plain products are cheaper")
-        require(w.data is not None and np.isfinite(w.data).all(), "a weight is not finite")
+        assert w.data is not None
+        require(np.isfinite(w.data).all(), "a weight is not finite")
+        narrow = any(is_exact_in(w.data, dtype) for dtype in HALVES)
+        require(not narrow, "its weights fit 16 bits, and widening them keeps the adders busy")
         if reader := magnifier(root):
             require(False, f"its rounding noise would reach {reader.label}")
 
