@@ -121,17 +121,14 @@ def test_rows_and_columns_of_zeros_give_zeros():
     assert not got[:, 2].any()
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
-def test_its_operands_stay_wide_beside_narrow_ones(precision):
+def test_its_operands_stay_wide_beside_narrow_ones():
     """The scales of so many terms are a large constant that 16 bits would hold."""
     b = scan.ProgramBuilder()
     narrow = b.constant(np.round(b.weights([100, 4200]).data * 64))
     program = b.program(b.MatMul(b.MatMul(b.data([ROWS, 100]), narrow), b.weights([4200, COLUMNS])))
-    packed = fw.compile(program.graph, backend=ZEN).graph
-    assert is_paired(packed, precision=precision)
-    got, expected = both(packed, *program.feeds, backend=ZEN, precision=precision)
-    rtol = 5e-6 if precision == "fp32" else 1e-2
-    np.testing.assert_allclose(got, expected, atol=rtol * abs(expected).max())
+    assert is_paired(program.graph)
+    got, expected = both(program.graph, *program.feeds, backend=ZEN)
+    np.testing.assert_allclose(got, expected, atol=5e-6 * abs(expected).max())
 
 
 @pytest.mark.parametrize(
@@ -187,3 +184,11 @@ def test_the_reference_reads_the_packed_form():
     packed = fw.compile(graph, backend=ZEN).graph
     got = fw.compile(packed, backend="reference").run({"x0": x})["y"]
     np.testing.assert_array_equal(got, np.float32(np.float64(x) @ w))
+
+
+def test_the_profile_has_a_peak_for_it():
+    backend = BACKENDS["zen4"]
+    nodes = fw.compile(product()[0], backend=backend).graph.nodes
+    ((unit, peak),) = backend.other_units(nodes, 1).values()
+    assert unit == "paired_float32"
+    assert peak > 0

@@ -6,7 +6,7 @@ from fusewright.backends.cpu.calling import THREADS, Base
 from fusewright.backends.cpu.codegen import tiles
 from fusewright.backends.cpu.codegen.linking import link
 from fusewright.backends.cpu.codegen.object_code import Module
-from fusewright.backends.cpu.codegen.vector import U8
+from fusewright.backends.cpu.codegen.vector import F32, U8
 from fusewright.backends.cpu.kernels.dispatch import dispatcher_code
 from fusewright.backends.cpu.kernels.kernel import Kernel
 from fusewright.backends.cpu.kernels.matrix_unit import (
@@ -17,8 +17,10 @@ from fusewright.backends.cpu.kernels.matrix_unit import (
     tile_kernel,
 )
 from fusewright.backends.cpu.kernels.micro import MICRO_KERNELS, MicroKernel, micro_kernel
+from fusewright.backends.cpu.kernels.pair_tile import PairTile
 from fusewright.backends.cpu.layout import Launch, Layout
-from fusewright.backends.cpu.ops.packed import SQUARE
+from fusewright.backends.cpu.ops.packed import SQUARE, is_paired
+from fusewright.backends.cpu.ops.pairs import BLOCK
 from fusewright.backends.cpu.region import CpuRegion, RegionCode
 from fusewright.backends.cpu.targets import Target
 from fusewright.ir.graph import Node
@@ -26,6 +28,7 @@ from fusewright.ops.fused import is_group
 from fusewright.runtime.memory import allocate
 
 ROUNDS, TASKS_PER_THREAD, RUNS = 1 << 16, 4, 40
+PAIRED, PAIRED_ROUNDS, PAIRED_BLOCKS = "paired_float32", 1 << 9, 4
 TILE_ROUNDS, TILE_STEPS = 1 << 7, 4
 
 
@@ -37,6 +40,8 @@ def unit_of(target: Target, node: Node) -> str:
     if product is None or product.op.name == "split_attention":
         return SPLIT.name if product else "float32"
     x, weights, *_ = product.inputs
+    if is_paired(product):
+        return PAIRED
     if "parts" in product.attrs:
         return tile_kernel(x.dtype, product.attrs["parts"]).name
     micro = micro_kernel(target, weights.dtype)
@@ -57,6 +62,26 @@ def _on_vectors(k: Kernel, micro: MicroKernel) -> int:
     return ROUNDS * chains * lanes * micro.cell
 
 
+def _with_adders(k: Kernel) -> int:
+    """One tile of Winograd's inner product again and again, from first-level cache."""
+    tile, terms = PairTile(3), PAIRED_BLOCKS * BLOCK
+    out, staged = (k.scratch(F32, tile.staged_length(terms)) for _ in range(2))
+    panel = k.scratch(F32, terms * tile.width)
+    with k.loop(PAIRED_ROUNDS):  # A block is left, so that the tile is never completed.
+        tile.multiply(
+            k,
+            out,
+            staged,
+            panel,
+            (out, out),
+            rows=tile.rows,
+            terms=terms + BLOCK,
+            blocks=(0, PAIRED_BLOCKS),
+            ahead=(out, 0),
+        )
+    return PAIRED_ROUNDS * tile.rows * terms * tile.width
+
+
 def _on_tiles(k: Kernel, micro: TileKernel) -> int:
     """One square again and again, from first-level cache."""
     part = TILE_STEPS * STEP_BYTES
@@ -73,6 +98,8 @@ def peak_flops(target: Target, threads: int, unit: str = "float32") -> float:
     k.task(THREADS * TASKS_PER_THREAD)
     if unit in MICRO_KERNELS:
         products = _on_vectors(k, MICRO_KERNELS[unit])
+    elif unit == PAIRED:
+        products = _with_adders(k)
     else:
         products = _on_tiles(k, next(each for each in TILE_KERNELS if each.name == unit))
     module = Module(target)

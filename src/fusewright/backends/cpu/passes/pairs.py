@@ -14,15 +14,22 @@ from fusewright.backends.cpu.ops import packed, pairs
 from fusewright.backends.cpu.targets import Target
 from fusewright.ir import dims
 from fusewright.ir.builder import Builder
-from fusewright.ir.graph import Node, Value
+from fusewright.ir.graph import Graph, Node, Value
 from fusewright.passes.patterns import constant, op
 from fusewright.passes.pipeline import Context
 from fusewright.passes.rewrite import Rule, require, rule
 
 FEWEST_ROWS = 32
+MOST_BYTES = 1 << 30
+"""Of a model's weights. Balancing holds another copy of them while it compiles."""
 PAIRED_TERM, PLAIN_TERM, OVERHEAD = 0.8, 1.2, 14
 """In plain multiply-adds: a term in a whole block, one after the last block, and both staging an
 element and completing a result."""
+
+
+def may_pair(target: Target, graph: Graph, context: Context) -> bool:
+    weights = (x.data.nbytes for x in graph.constants if x.data is not None)
+    return target.adders and context.precision == "fp32" and sum(weights) <= MOST_BYTES
 
 
 def _pays(target: Target, terms: int, columns: int) -> bool:

@@ -17,7 +17,7 @@ from fusewright.backends.cpu.kernels.winograd import block_patches
 from fusewright.backends.cpu.ops.winograd import Transform, as_two, winograd_conv
 from fusewright.backends.cpu.passes import bfloat
 from fusewright.backends.cpu.passes.integer import multiplies_bytes
-from fusewright.backends.cpu.passes.pairs import pair_rules
+from fusewright.backends.cpu.passes.pairs import may_pair, pair_rules
 from fusewright.backends.cpu.passes.resunit import RESUNIT
 from fusewright.backends.cpu.targets import Target
 from fusewright.ir import dims
@@ -161,7 +161,7 @@ def winograd(target: Target) -> Pass:
         if measured:
             return graph
         graph = _rules(target, magnifiers(graph)).run(graph, context)
-        if not target.adders or context.precision != "fp32":
+        if not may_pair(target, graph, context):
             return graph
         rules = pair_rules(target, magnifiers(graph, keeps_zeros=True))
         return rewrite_pass("winograd", rules).run(graph, context)
