@@ -90,6 +90,10 @@ def _from_rapidocr(role: str, path: Path) -> None:
     _from_wheel("rapidocr-onnxruntime==1.4.4", f"{role}_infer.onnx", path)
 
 
+def _sixth_ocr(role: str, path: Path) -> None:
+    _from_wheel("rapidocr==3.10.0", f"PP-OCRv6_{role}_small.onnx", path)
+
+
 _SIDES = range(192, 641, 32)
 
 MODELS = {
@@ -117,6 +121,8 @@ MODELS = {
         ),
         Model("ocr_rec", partial(_from_rapidocr, "rec"), data.text, (1, 3, 48, 320), 1e-3),
         Model("ocr_cls", partial(_from_rapidocr, "cls"), data.text, (1, 3, 48, 192), 1e-3),
+        Model("ocr6_det", partial(_sixth_ocr, "det"), data.text, (1, 3, 640, 640), 1e-3),
+        Model("ocr6_rec", partial(_sixth_ocr, "rec"), data.text, (1, 3, 48, 320), 1e-3),
     )
 }
 
