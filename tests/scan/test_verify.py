@@ -182,7 +182,7 @@ def test_made_up_inputs_have_zero_regions_and_winograd_is_named_for_its_noise(
 ):
     model = coverage_model()
     assert fw.verify(model).verdict == "agrees"
-    monkeypatch.setattr(winograd, "magnifiers", lambda graph: lambda conv: None)
+    monkeypatch.setattr(winograd, "magnifiers", lambda graph, **_: lambda conv: None)
     assert fw.verify(model, sample_inputs(fw.load(model))).verdict == "agrees"
     found = fw.verify(model)
     assert (found.verdict, found.skip) == ("fault", ["winograd"]) and "count" in found.nodes
