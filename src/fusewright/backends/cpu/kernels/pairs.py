@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from fusewright.backends.cpu.calling import THREADS
 from fusewright.backends.cpu.codegen.memory import Pointer
 from fusewright.backends.cpu.codegen.vector import F32, U8
 from fusewright.backends.cpu.kernels.elements import prefetch_row
@@ -15,7 +16,7 @@ from fusewright.ir import dims
 from fusewright.ir.dims import Size
 
 TASK_FLOPS = 1 << 20
-FEW_ROWS, FEWEST_ROWS, MOST_ROWS = 28, 49, 210
+FEW_ROWS, FEWEST_ROWS, MOST_ROWS = 28, 48, 210
 """In a block. Few will do if all the weights stay in cache. Otherwise each block streams them."""
 
 
@@ -45,7 +46,10 @@ class _Pairs:
                 with k.loop(self.count) as panel:
                     self.multiply(first + start, rows, panel)
             return
-        blocks = dims.ceildiv(p.rows, self.most)
+        # A thread with rows of its own finds them in its cache, where the last kernel left them.
+        needed = dims.ceildiv(p.rows, self.most)
+        even = dims.minimum(dims.round_up(needed, THREADS), p.rows // FEWEST_ROWS)
+        blocks = dims.maximum(needed, even)
         each = min(self.count, TASK_FLOPS // (2 * self.most * self.terms * self.tile.width) + 1)
         groups = -(-self.count // each)
         block, group = k.task(blocks, groups)

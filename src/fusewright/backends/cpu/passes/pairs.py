@@ -22,7 +22,7 @@ from fusewright.passes.rewrite import Rule, require, rule
 FEWEST_ROWS = 32
 MOST_BYTES = 1 << 30
 """Of a model's weights. Balancing holds another copy of them while it compiles."""
-PAIRED_TERM, PLAIN_TERM, OVERHEAD = 0.8, 1.2, 14
+PAIRED_TERM, PLAIN_TERM, OVERHEAD = 0.8, 1.2, 13
 """In plain multiply-adds: a term in a whole block, one after the last block, and both staging an
 element and completing a result."""
 
