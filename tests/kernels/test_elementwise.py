@@ -198,3 +198,15 @@ def test_layers_that_are_alike_are_written_once_and_keep_their_own_tensors(monke
     results = both(program.graph, *program.feeds, skip=["fold_scales"])
     np.testing.assert_allclose(*results, rtol=1e-4, atol=1e-4)
     assert len(written) == 3
+
+
+@st.composite
+def planes_made_pixels(draw):
+    b = scan.ProgramBuilder()
+    channels = draw(st.sampled_from([4, 2, 8, 16, 3]))
+    x = b.data([2, channels, "w"], 0, 100, draw(st.sampled_from(["uint8", "float32"])))
+    return b.program(b.Transpose(x, perm=(0, 2, 1)), runs(w=[70, 3, 16]))
+
+
+def test_a_transpose_to_short_rows():
+    scan_kernels(planes_made_pixels())

@@ -115,3 +115,18 @@ def test_an_infinity_reaches_only_its_own_outputs_of_a_transposed_conv(kernel, s
     got, expected = both(program.graph, *program.feeds)
     assert np.isinf(expected).sum() == 4 * kernel**2
     np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+@st.composite
+def stems(draw):
+    b, channels = scan.ProgramBuilder(), draw(st.integers(2, 7))
+    x = b.Div(1, b.data(["n", channels, "h", "w"], 1, 2))  # Infinite in the lanes past a line's end
+    strides, pads = (draw(st.integers(1, 2)),) * 2, (draw(st.integers(0, 1)),) * 4
+    y = b.Conv(
+        x, b.weights([20, channels, 3, 3]), group=1, strides=strides, dilations=(1, 1), pads=pads
+    )
+    return b.program(y, runs(n=[1, 2], h=[40, 3], w=[49, 16]))
+
+
+def test_a_stem_interleaves_its_planes():
+    scan_kernels(stems(), uses="packed_conv", skip=["winograd"])

@@ -76,6 +76,8 @@ def _transposing(k: Kernel, result: Value, axis: int) -> None:
     planes, row_block, column_block = k.blocks(
         [dims.prod(outer), rows, columns], [TASK_ELEMENTS // area, most_rows, STRIDED_COLUMNS]
     )
+    # Whole rows that follow each other in memory can be stored several at a time.
+    adjacent = axis == result.rank - 2 and k.pitch(result) == columns == wide
     block = k.stack(result.dtype, wide, lanes)
     with k.loop(planes[1], start=planes[0]) as plane:
         place = unflatten(plane, outer)
@@ -85,6 +87,11 @@ def _transposing(k: Kernel, result: Value, axis: int) -> None:
                     at = (*replaced(place, axis, down.position), across.start + c)
                     (block + c * lanes).store(element(k, result, at, down))
                 vectors = transposed([(block + c * lanes).load(lanes) for c in range(wide)])
+                if adjacent and down.mask is None:
+                    first = k.at(result, *replaced(place, axis, down.start), 0)
+                    for c, vector in enumerate(vectors):
+                        (first + c * lanes).store(vector)
+                    continue
                 for c, vector in enumerate(vectors):
                     (block + c * lanes).store(vector)
                 with k.loop(down.count) as r:

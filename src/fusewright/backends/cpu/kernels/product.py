@@ -236,8 +236,11 @@ def finish_tile(
     apart: int = 1,
 ) -> None:
     """Finish `rows` of the panel at `start`, of `columns` that begin at `left` in the result."""
+    # Requantizing is a long chain of dependent steps, so two vectors take it side by side.
+    twos = sums.dtype == I32 and tile.width % (2 * tile.lanes) == 0 and columns % tile.width == 0
+    lanes = tile.lanes * (2 if twos else 1)
     with k.loop(rows) as r:
-        for span in panel_spans(k, tile, start, columns):
+        for span in panel_spans(k, tile, start, columns, lanes):
             computed = (sums + (r * tile.width + span.start - start)).load(span.lanes)
             shifted = replace(span, start=span.start + left, position=span.position + left)
             finish(k, top + r * apart, shifted, computed)
