@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from fusewright.backends.cpu.block import Block, Table
 from fusewright.backends.cpu.calling import Base
 from fusewright.backends.cpu.codegen.linking import link
+from fusewright.backends.cpu.codegen.object_code import load_llvm
 from fusewright.backends.cpu.control import control_step
 from fusewright.backends.cpu.kernels.dispatch import dispatcher_code
 from fusewright.backends.cpu.layout import Layout, Place
@@ -25,6 +26,7 @@ def compile_regions(
     stretches: Sequence[Stretch], weights: Array, target: Target, context: Context
 ) -> list[Region]:
     """They share one image of code, in which each distinct kernel stands once."""
+    load_llvm(target)
     # LLVM takes one module at a time. The other thread writes the next routine meanwhile.
     with ThreadPoolExecutor(2, "fusewright compile") as background:
         writer = KernelWriter(target, context.estimate, background)

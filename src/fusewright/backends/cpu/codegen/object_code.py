@@ -37,6 +37,12 @@ def _machine(arch: str, features: tuple[str, ...]) -> Any:
     )
 
 
+def load_llvm(target: Target) -> None:
+    """Importing it takes ten times as long in a thread that competes with another for the GIL."""
+    with _LOCK:
+        _machine(target.arch, target.features)
+
+
 class Module:
     """Functions that are compiled together. Identical ones are kept once."""
 
