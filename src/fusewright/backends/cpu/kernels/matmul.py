@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from fusewright.backends.cpu.codegen.memory import Pointer
-from fusewright.backends.cpu.codegen.vector import BF16
 from fusewright.backends.cpu.kernels import dots, pairs, product, squares
 from fusewright.backends.cpu.kernels.elements import element, linear, trace
 from fusewright.backends.cpu.kernels.kernel import Kernel
@@ -15,6 +15,7 @@ from fusewright.backends.cpu.ops.packed import has_thin_panels, is_paired
 from fusewright.ir import dims
 from fusewright.ir.dims import Size
 from fusewright.ir.expr import Index, Read, broadcast_index, flatten, unflatten
+from fusewright.ir.graph import Value
 from fusewright.passes.fusion import loads_left_rows
 
 PRODUCT_DTYPES = ("float", "int32", "int64")
@@ -46,16 +47,24 @@ def matrix_product(k: Kernel, *, stacked: bool) -> Product:
     a, panels = k.anchor.inputs[:2]
     *batch_shape, rows, columns = k.anchor.output.shape
     depth = a.shape[-1]
-    staged = k.scratch(a.dtype, max(k.target.tile_rows) * depth) if a.node in k.pointwise else None
-    staged = staged.of(BF16) if staged and a.dtype == BF16 else staged
+    staged = product.row_scratch(k, max(k.target.tile_rows) if a.node in k.pointwise else 0)
+
+    def index(batch: Size, row: Size) -> Index:
+        if not stacked:
+            return unflatten(row, a.shape[:-1])
+        outer = broadcast_index(unflatten(batch, batch_shape), tuple(batch_shape), a.shape[:-2])
+        return (*outer, row)
+
+    def compute_row(batch: Size, row: Size, to: Pointer) -> None:
+        for span in k.spans(depth):
+            span.store(to + span.start, element(k, a, (*index(batch, row), span.position), span))
 
     def left(batch: Size, row: Size, place: Size) -> Iterator[tuple[Size, Pointer]]:
-        if stacked:
-            outer = broadcast_index(unflatten(batch, batch_shape), tuple(batch_shape), a.shape[:-2])
-            at = (*outer, row)
+        if found := _in_place(k, index(batch, row)):
+            yield 0, k.buffer(found[0]) + found[1]
         else:
-            at = unflatten(row, a.shape[:-1])
-        yield 0, _row_of(k, at, staged and staged + place * depth)
+            compute_row(batch, row, staged + place * depth)
+            yield 0, staged + place * depth
 
     def panel_set(batch: Size) -> Size:
         if not stacked:
@@ -65,20 +74,23 @@ def matrix_product(k: Kernel, *, stacked: bool) -> Product:
 
     count = dims.prod(batch_shape)
     batches, rows = (count, rows) if stacked else (1, count * rows)
-    return Product(batches, rows, 1, depth, columns, left, panel_set, lambda i: (i * rows, 0))
+    p = Product(batches, rows, 1, depth, columns, left, panel_set, lambda i: (i * rows, 0))
+    lies = _in_place(k, tuple(map(_any_position, a.shape[:-1])))
+    return p if lies else replace(p, compute_row=compute_row)
 
 
-def _row_of(k: Kernel, at: Index, staged: Pointer | None) -> Pointer:
-    """A row of the left operand: in place if it lies in memory, or else computed into `staged`."""
+def _any_position(size: Size) -> Size:
+    return dims.fresh(0, max(dims.bounds(size)[1] - 1, 0))
+
+
+def _in_place(k: Kernel, at: Index) -> tuple[Value, Size] | None:
+    """The tensor and the offset at which a row of the left operand lies, if it need not be made."""
     a = k.anchor.inputs[0]
-    if staged is None:
-        return k.at(a, *at, 0)
-    position = dims.fresh(0, max(dims.bounds(a.shape[-1])[1] - 1, 0))
+    if a.node not in k.pointwise:
+        return a, k.offset(a, (*at, 0))
+    position = _any_position(a.shape[-1])
     source = trace(k, a, (*at, position))
-    if isinstance(source, Read):
-        stride, base = linear(k.offset(source.value, source.at), position)
-        if stride == 1:
-            return k.buffer(source.value) + base
-    for span in k.spans(a.shape[-1]):
-        span.store(staged + span.start, element(k, a, (*at, span.position), span))
-    return staged
+    if not isinstance(source, Read):
+        return None
+    stride, base = linear(k.offset(source.value, source.at), position)
+    return (source.value, base) if stride == 1 else None

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from fusewright.backends.cpu.calling import THREADS
 from fusewright.backends.cpu.codegen.memory import CACHE_LINE, Pointer
-from fusewright.backends.cpu.codegen.vector import F16, F32, I32, I64, U8
+from fusewright.backends.cpu.codegen.vector import BF16, F16, F32, I32, I64, U8, Vec
 from fusewright.backends.cpu.kernels.elements import finish, prefetch_row
 from fusewright.backends.cpu.kernels.kernel import Kernel, Span
 from fusewright.backends.cpu.kernels.tile import Tile
@@ -39,6 +39,8 @@ class Product:
     """The row and column of the result at which a batch starts."""
     joined: tuple[int, int] = (1, 0)
     """How many of the weights' taps are taken as one here, and the depth of each."""
+    compute_row: Callable[[Size, Size, Pointer], None] | None = None
+    """Writes the row for (batch, row) at an address. None if the rows lie in memory."""
 
 
 class Panel(Protocol):
@@ -90,20 +92,45 @@ def _chunks(k: Kernel, p: Product, tile: Tile) -> tuple[Size, Size]:
     return p.taps, dims.maximum(dims.ceildiv(p.depth, cached), 1)
 
 
+def row_scratch(k: Kernel, rows: Size) -> Pointer:
+    """Room for so many computed rows of the left operand."""
+    a = k.anchor.inputs[0]
+    room = k.scratch(a.dtype, rows * a.shape[-1])
+    return room.of(BF16) if a.dtype == BF16 else room
+
+
+def _with_rows_kept(
+    k: Kernel, p: Product, batch: Size, first: Size, rows: Size, most_rows: int, stale: Vec
+) -> Product:
+    """Compute a block's rows once for all its panels, if they stay in cache meanwhile."""
+    a, tallest = k.anchor.inputs[0], dims.minimum(most_rows, p.rows)
+    if not p.compute_row or k.estimate(tallest * a.shape[-1]) * 4 > k.target.cache_bytes:
+        return p
+    kept, depth = row_scratch(k, tallest), a.shape[-1]
+    with k.when(stale), k.loop(rows) as r:
+        p.compute_row(batch, first + r, kept + r * depth)
+    return replace(p, left=lambda batch, row, place: iter([(0, kept + (row - first) * depth)]))
+
+
 def multiply(k: Kernel, p: Product) -> None:
     tile = tile_of(k)
     p = replace(p, depth=p.depth // tile.micro.cell)
     panels, (blocks, most_tiles) = dims.ceildiv(p.columns, tile.width), row_blocks(k, p, tile)
+    most_rows = most_tiles * tile.rows
+
+    def run(batch: Size, panel: Size, first: Size, rows: Size, stale: Vec) -> None:
+        shared = k.estimate(panels) > 2  # Else each thread may have only one.
+        kept = _with_rows_kept(k, p, batch, first, rows, most_rows, stale) if shared else p
+        multiply_block(k, kept, tile, batch, panel, first, rows, most_tiles)
+
     if k.lines:
         first, count = k.rows()
-        for _, start, rows in k.shares(
-            count, k.settle(dims.ceildiv(count, most_tiles * tile.rows))
-        ):
+        for _, start, rows in k.shares(count, k.settle(dims.ceildiv(count, most_rows))):
             with k.grid([p.batches, panels]) as (batch, panel):
-                multiply_block(k, p, tile, batch, panel, first + start, rows, most_tiles)
+                run(batch, panel, first + start, rows, k.less(panel, 1))
     else:
         batch, block, panel = k.task(p.batches, blocks, panels)
-        multiply_block(k, p, tile, batch, panel, *k.share(p.rows, blocks, block), most_tiles)
+        run(batch, panel, *k.share(p.rows, blocks, block), k.begins_run(panels))
 
 
 def multiply_block(
