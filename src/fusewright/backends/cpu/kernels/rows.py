@@ -10,7 +10,7 @@ from functools import partial
 from fusewright.backends.cpu.codegen import vector_math
 from fusewright.backends.cpu.codegen.memory import Pointer
 from fusewright.backends.cpu.codegen.vector import Vec, fma, where
-from fusewright.backends.cpu.kernels.elements import element, finish, row_index
+from fusewright.backends.cpu.kernels.elements import element, finish, prefetch_row, row_index
 from fusewright.backends.cpu.kernels.kernel import Kernel, Span, per_task
 from fusewright.backends.cpu.kernels.record import kernel
 from fusewright.ir import dims
@@ -77,6 +77,7 @@ def softmax(k: Kernel, *, logarithm: bool) -> None:
         def weight(span: Span) -> Vec:
             shifted = (copy + span.start).load(span.lanes) - peak
             result = vector_math.exp(shifted)
+            prefetch_row(k, row, span.start, span.lanes)
             (copy + span.start).store(shifted if logarithm else result)
             return where(shifted == 0, 0, result) if logarithm else result
 

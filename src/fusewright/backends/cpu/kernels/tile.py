@@ -138,7 +138,8 @@ def routine(target: Target, tile: Tile) -> Module:
         with f.loop(taps) as tap:
             entries = table.of(I64) + tap * tile.rows
             left = [(entries + r).load_pointer(tile.dtype) for r in range(height)]
-            unroll = target.unroll if 2 * height > tile.rows else 1
+            # Most tiles are full or nearly so. Unrolling the others would only cost compile time.
+            unroll = target.unroll if (tile.rows - height) * target.unroll < 3 else 1
             rounds = [(depth // unroll, unroll, 0), (depth % unroll, 1, depth - depth % unroll)]
             for count, unrolled, start in rounds[: 1 + (unroll > 1)]:
                 with f.loop(count, step=unrolled, start=start) as d:
