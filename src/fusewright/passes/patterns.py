@@ -83,6 +83,18 @@ def scalar(name: str) -> Leaf:
     return Leaf(name, lambda value: value.scalar is not None)
 
 
+def filled(number: int) -> Leaf:
+    """A constant whose elements are all `number`."""
+
+    def test(value: Value) -> bool:
+        data = value.data
+        if data is None or not data.size or data.flat[0] != number:
+            return False
+        return bool((data == number).all())
+
+    return Leaf("", test)
+
+
 def either(*options: Pattern) -> Either:
     return Either(options)
 

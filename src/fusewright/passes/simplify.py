@@ -2,22 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
+from fusewright.ir import dims
 from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Node, Value
-from fusewright.passes.patterns import Leaf, either, op, scalar
+from fusewright.passes.patterns import either, filled, op, scalar
 from fusewright.passes.rewrite import producer, require, rewrite_pass, rule
-
-
-def _all(number: int) -> Leaf:
-    def test(value: Value) -> bool:
-        data = value.data
-        if data is None or not data.size or data.flat[0] != number:
-            return False
-        return bool((data == number).all())
-
-    return Leaf("", test)
 
 
 @rule(op("Reshape Expand Pad Cast ReduceSum ReduceMean ReduceProd ReduceMax ReduceMin", "x", ...))
@@ -39,7 +31,7 @@ def empty_parts(b: Builder, root: Node) -> Value | None:
     return b.Concat(*parts, **root.attrs) if 1 < len(parts) < len(root.inputs) else None
 
 
-@rule(either(op("Add Sub", "x", _all(0)), op("Mul Div Pow", "x", _all(1))))
+@rule(either(op("Add Sub", "x", filled(0)), op("Mul Div Pow", "x", filled(1))))
 def neutral_operand(b: Builder, x: Value) -> Value:
     return x
 
@@ -60,6 +52,33 @@ def transpose_in_place(b: Builder, root: Node, x: Value) -> Value | None:
     """Moving axes of length 1 moves no data."""
     moved = [axis for axis in root.attrs["perm"] if x.shape[axis] != 1]
     return b.Reshape(x, shape=root.output.shape) if moved == sorted(moved) else None
+
+
+_TURNED = op("Transpose", "x", name="turned", shared=True)
+
+
+@rule(op("Transpose", op("Reshape", _TURNED, name="reshaped", shared=True)))
+def there_and_back(
+    b: Builder, root: Node, x: Value, turned: Value, reshaped: Value
+) -> Value | None:
+    """The transposes cancel if the axes that are merged or split stay together through both."""
+    old, new = ([axis for axis, n in enumerate(v.shape) if n != 1] for v in (turned, reshaped))
+    cuts = [
+        (i, j)
+        for i, j in itertools.product(range(len(old) + 1), range(len(new) + 1))
+        if dims.prod(turned.shape[a] for a in old[:i])
+        == dims.prod(reshaped.shape[a] for a in new[:j])
+    ]
+    if x.size == 0 or cuts[-1] != (len(old), len(new)):
+        return None
+    first = producer(turned).attrs["perm"]
+    runs = sorted(
+        ([first[axis] for axis in old[i:m]], new[j:n])
+        for (i, j), (m, n) in itertools.pairwise(cuts)
+    )
+    before, after = ([axis for run in runs for axis in run[side]] for side in (0, 1))
+    in_order = before == sorted(before) and after == [a for a in root.attrs["perm"] if a in new]
+    return b.Reshape(x, shape=root.output.shape) if in_order else None
 
 
 @rule(op("Pow", "x", scalar("exponent")))
@@ -89,7 +108,8 @@ def pad_into_conv(b: Builder, root: Node, x: Value, padded: Value) -> Value:
 
 
 MERGE_MOVEMENT = rewrite_pass(
-    "merge_movement", [same_type, transpose_in_place, merge_reshapes, merge_transposes]
+    "merge_movement",
+    [same_type, transpose_in_place, there_and_back, merge_reshapes, merge_transposes],
 )
 """Runs after the named fusions, as it would hide a one-window Swin partition's transpose."""
 
