@@ -62,6 +62,19 @@ def test_special_values(dtype, target):
         assert (np.signbit(got[op]) == np.signbit(expected[op]))[zero].all(), op
 
 
+@pytest.mark.parametrize("target", ["avx512", "sse4"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_sigmoid_and_softmax_around_the_ends_of_the_exponent(dtype, target):
+    b, info = fw.extend.Builder(), np.finfo(dtype)
+    x = b.input("x", dtype, ["n", 1])
+    graph = b.finish([b.Sigmoid(x), b.Softmax(b.Concat(x, b.Sub(x, x), axis=1))])
+    sizes = np.concatenate([SPECIAL, np.log(2) * (info.maxexp + np.linspace(-6, 3, 900))])
+    feed = {"x": np.concatenate([sizes, -sizes]).astype(dtype)[:, None]}
+    got = fw.compile(graph, backend=BACKENDS[target]).run(feed)
+    for name, expected in fw.compile(graph, backend="reference").run(feed).items():
+        np.testing.assert_allclose(got[name], expected, 4 * info.eps, info.tiny)
+
+
 def test_powers_that_float32_can_hold_are_exact():
     b = fw.extend.Builder()
     graph = b.finish(b.Pow(b.input("x", "float32", [9, 1]), b.input("e", "float32", [8])))

@@ -164,18 +164,30 @@ def _expm1_near_zero(r: Vec) -> Vec:
     return _polynomial(r, _EXPM1 if r.dtype == F32 else taylor)
 
 
+def _reduced(x: Vec, less: int = 0) -> tuple[Vec, Vec]:
+    """A small r and 2^(n - less), where x = n ln 2 + r. That power may be just 0 or infinite."""
+    info = np.finfo(x.dtype)
+    magic = 1.5 * 2.0**info.nmant + info.maxexp - 1 - less
+    shifted = fma(x, 1 / math.log(2), magic)  # Its low bits are now the exponent field.
+    n = shifted - magic
+    scale = (shifted.bits_as(I32 if x.dtype == F32 else I64) << info.nmant).bits_as(x.dtype)
+    return fma(n, -_LN2_TAIL, fma(n, -_LN2_HEAD, x)), scale
+
+
 def exp(x: Vec) -> Vec:
-    """e^x as 2^(n-1) * 2e^r with r small, since 2^n overflows for the largest finite results."""
+    """e^x as 2^(n-1) * 2e^r, since 2^n overflows for the largest finite results."""
     _floats(x)
     info = np.finfo(x.dtype)
     limit = math.log(2) * (info.maxexp + 0.25)
-    x = minimum(maximum(x, math.log(2) * (info.minexp - 0.25)), limit)
-    magic = 1.5 * 2.0**info.nmant + info.maxexp - 2
-    shifted = fma(x, 1 / math.log(2), magic)  # Its low bits are now the exponent field.
-    n = shifted - magic
-    r = fma(n, -_LN2_TAIL, fma(n, -_LN2_HEAD, x))
-    scale = (shifted.bits_as(I32 if x.dtype == F32 else I64) << info.nmant).bits_as(x.dtype)
+    r, scale = _reduced(minimum(maximum(x, math.log(2) * (info.minexp - 0.25)), limit), less=1)
     return fma(_expm1_near_zero(r), r + r, 2.0) * scale
+
+
+def decay(x: Vec) -> Vec:
+    """e^x for x <= 0, as a softmax needs it. It cannot overflow, and so takes fewer steps."""
+    _floats(x)
+    r, scale = _reduced(maximum(x, math.log(2) * (np.finfo(x.dtype).minexp - 1)))
+    return fma(_expm1_near_zero(r), r, 1.0) * scale
 
 
 def expm1(x: Vec) -> Vec:
@@ -216,7 +228,12 @@ def tanh(x: Vec) -> Vec:
 
 
 def sigmoid(x: Vec) -> Vec:
-    return 1 / (1 + exp(-x))
+    """Where the power of two overflows, the result is below the smallest normal number."""
+    _floats(x)
+    info = np.finfo(x.dtype)
+    low, high = (math.log(2) * n for n in (info.minexp - 1, info.maxexp))
+    r, scale = _reduced(minimum(maximum(-x, low), high))
+    return 1 / fma(fma(_expm1_near_zero(r), r, 1.0), scale, 1.0)
 
 
 def power(x: Vec, y: Vec) -> Vec:

@@ -208,11 +208,13 @@ class Attention:
         Maxima and exponentials have a loop each, so that the processor can overlap successive rows.
         """
         k, lanes = self.k, self.lanes
+        # Each maximum waits for the one before, so a long row has two vectors side by side.
+        wide = lanes * (2 if k.estimate(self.length) > SHORT_HEAD else 1)
         with k.loop(rows) as r:
-            row, best = self.scores + r * self.pitch, k.variable(k.constant(-math.inf, F32, lanes))
-            for span in k.spans(self.seen, lanes=lanes):
+            row, best = self.scores + r * self.pitch, k.variable(k.constant(-math.inf, F32, wide))
+            for span in k.spans(self.seen, lanes=wide):
                 at, raw = row_index(self.logits, first_row + r, span.position), row + span.start
-                value = element(k, self.logits, at, span, {self.product: raw.load(lanes)})
+                value = element(k, self.logits, at, span, {self.product: raw.load(wide)})
                 raw.store(value)
                 best.set(larger(best.get(), masked(span, value, -math.inf)))
             (self.totals + r).store(vector_math.across_lanes(best.get(), larger))
@@ -220,7 +222,7 @@ class Attention:
             row, peak = self.scores + r * self.pitch, (self.totals + r).load()
 
             def weight(span: Span) -> Vec:
-                result = vector_math.exp((row + span.start).load(span.lanes) - peak)
+                result = vector_math.decay((row + span.start).load(span.lanes) - peak)
                 (row + span.start).store(result)
                 return result
 

@@ -76,7 +76,7 @@ def softmax(k: Kernel, *, logarithm: bool) -> None:
 
         def weight(span: Span) -> Vec:
             shifted = (copy + span.start).load(span.lanes) - peak
-            result = vector_math.exp(shifted)
+            result = vector_math.decay(shifted)
             prefetch_row(k, row, span.start, span.lanes)
             (copy + span.start).store(shifted if logarithm else result)
             return where(shifted == 0, 0, result) if logarithm else result
