@@ -95,6 +95,20 @@ def mobile_blocks(draw):
     return b.program(b.Add(conv(b.Mul(y, gate), channels), x), runs(n=[1, 3]))
 
 
+@st.composite
+def gated_products(draw):
+    """Several blocks of rows, and enough panels that a thread keeps a block for them."""
+    b, channels = scan.ProgramBuilder(), draw(st.sampled_from([24, 67, 9, 130]))
+    x, gate = b.data(["n", "h", 7, channels]), b.data(["n", 1, 1, channels])
+    y = b.MatMul(b.Mul(x, gate), b.weights([channels, draw(st.sampled_from([200, 333, 256, 129]))]))
+    return b.program(y, runs(n=[2, 1, 0, 3], h=[31, 1, 2, 5]))
+
+
+def test_gated_rows_serve_all_their_panels():
+    config = {"ops": ["fused_matmul"]}
+    scan_kernels(gated_products(), shares=["packed_matmul"], examples=10, config=config)
+
+
 def test_a_mobile_block_has_no_elementwise_kernel():
     layers = ["fused_conv"] * 2 + ["ReduceMean"] + ["fused_conv"] * 3
     ops = {"ops": ["Transpose", *layers, "Transpose"]}
