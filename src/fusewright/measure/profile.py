@@ -29,7 +29,8 @@ def parts(node: Node) -> tuple[Node, ...]:
 
 def main_part(node: Node) -> Node:
     """The part that a kernel is built around."""
-    return next((part for part in parts(node) if not part.op.formula and not part.op.index), node)
+    anchors = [part for part in parts(node) if not part.op.formula and not part.op.index]
+    return min(anchors, key=lambda part: not part.op.family, default=node)
 
 
 def model_names(node: Node) -> tuple[str, ...]:
