@@ -1,9 +1,13 @@
 """Between windowed ops the data stays channels-last, unless an op needs it otherwise."""
 
+import pytest
 from hypothesis import strategies as st
 
+import fusewright as fw
 from fusewright import scan
 from fusewright.formats.converters.resampling import DEFAULTS
+from fusewright.ir import dims
+from fusewright.ops import compose
 from tests.passes.strategies import SIZES, convolved, image, rewrites_of
 
 NAME = "channels_last"
@@ -12,8 +16,20 @@ STEPS = ["scale", "gate", "pad", "slice", "concat"]
 
 def pointwise_conv(b, x):
     ones = [1] * (x.rank - 2)
-    w = b.weights([x.shape[1], x.shape[1], *ones])
+    w = b.weights([x.shape[1], x.shape[1], *ones], dtype=x.dtype)
     return b.Conv(x, w, group=1, strides=ones, dilations=ones, pads=[0, 0] * len(ones))
+
+
+def layer_norm(b, x, rows, epsilon=1e-3, scale=1, bias=0):
+    vectors = (compose.full(b, rows[-1:], n, x.dtype) for n in (scale, bias))
+    y = b.LayerNormalization(compose.reshape(b, x, rows), *vectors, epsilon=epsilon)
+    return compose.reshape(b, y, x.shape)
+
+
+def group_norm(b, x, groups, epsilon=1e-3):
+    """As the readers spell it."""
+    length = x.shape[1] // groups * dims.prod(x.shape[2:])
+    return layer_norm(b, x, (x.shape[0], groups, length), epsilon)
 
 
 def between(draw, b, x, step):
@@ -82,14 +98,42 @@ def normalized(draw):
     return b.program(b.batch_norm_training(y, *vectors, epsilon=1e-3, momentum=0.9), [{"n": 3}])
 
 
+@st.composite
+def groups(draw):
+    b = scan.ProgramBuilder()
+    x = b.data(["n", 12, *draw(st.sampled_from([[4, 3], [5], ["n", 2, 2]]))])
+    y = group_norm(b, pointwise_conv(b, x), draw(st.sampled_from([4, 1, 12])))
+    ops = ["Transpose", "conv_nhwc", "group_norm_nhwc", "conv_nhwc", "Transpose"]
+    return b.program(pointwise_conv(b, y), SIZES, ops=ops)
+
+
 def config(program):
     return scan.Config(backend="reference", passes=[NAME], ops=program.facts.get("ops"))
 
 
 def test_transposes_cancel_between_windowed_ops():
     programs = networks(st.lists(st.sampled_from(STEPS), max_size=3)) | convolutions() | resizes()
-    scan.run(programs | normalized(), config, under_test=rewrites_of(NAME), examples=150)
+    scan.run(programs | normalized() | groups(), config, under_test=rewrites_of(NAME), examples=150)
 
 
 def test_an_op_along_the_last_axis_gets_its_layout_back():
     scan.run(networks(st.just(["softmax"])), config, under_test=NAME, examples=15)
+
+
+@pytest.mark.parametrize(
+    ("rows", "changes"),
+    [
+        ((2, 8, 18), {}),
+        ((2, 12, 3, 4), {}),
+        ((1, 4, 72), {}),
+        ((8, 36), {}),
+        ((288,), {}),
+        ((2, 4, 36), {"scale": 2}),
+        ((2, 4, 36), {"bias": 1}),
+    ],
+)
+def test_other_layer_norms_are_no_group_norms(rows, changes):
+    b = scan.ProgramBuilder()
+    y = layer_norm(b, pointwise_conv(b, b.data([2, 12, 3, 4])), rows, **changes)
+    engine = fw.compile(b.program(y).graph, backend="reference", passes=[NAME])
+    assert "LayerNormalization" in [node.op.name for node in engine.graph.nodes]

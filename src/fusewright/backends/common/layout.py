@@ -15,9 +15,10 @@ from fusewright.ir import dims
 from fusewright.ir.builder import Builder, expand
 from fusewright.ir.graph import Node, Value
 from fusewright.ir.op import define
+from fusewright.ops import compose
 from fusewright.ops.movement import inverse
 from fusewright.ops.resize import PER_AXIS
-from fusewright.passes.patterns import Leaf, op
+from fusewright.passes.patterns import Leaf, either, filled, op
 from fusewright.passes.pipeline import in_turn
 from fusewright.passes.rewrite import producer, rewrite_pass, rule
 from fusewright.passes.simplify import merge_transposes
@@ -36,6 +37,9 @@ CHANNELS_FIRST = define("to_channels_first", expand=_restore)
 
 def _was_last(value: Value) -> bool:
     return value.node is not None and value.node.op is CHANNELS_FIRST
+
+
+_IMAGES = Leaf("x", _was_last)
 
 
 def _last(b: Builder, x: Value, rank: int) -> Value:
@@ -78,16 +82,37 @@ def through_elementwise(b: Builder, root: Node) -> Value | None:
     )
 
 
-@rule(op("ReduceSum ReduceMean ReduceProd ReduceMax ReduceMin", Leaf("x", _was_last)))
+@rule(op("ReduceSum ReduceMean ReduceProd ReduceMax ReduceMin", _IMAGES))
 def through_reduction(b: Builder, root: Node, x: Value) -> Value:
     axes = sorted(channels_last(x.rank).index(axis) for axis in root.attrs["axes"])
     return b.to_channels_first(b.op(root.op, _last(b, x, x.rank), axes=axes))
 
 
-@rule(op(" ".join(_PER_AXIS), Leaf("x", _was_last), ...))
+@rule(op(" ".join(_PER_AXIS), _IMAGES, ...))
 def through_axis_op(b: Builder, root: Node, x: Value) -> Value:
     attrs = {**root.attrs} | {name: _permuted(root.attrs[name]) for name in _PER_AXIS[root.op.name]}
     return b.to_channels_first(b.op(root.op, _last(b, x, x.rank), *root.inputs[1:], **attrs))
+
+
+_NEUTRAL = [either(filled(n), op("Expand", n, shared=True)) for n in (1, 0)]
+
+
+@rule(op("LayerNormalization", either(_IMAGES, op("Reshape", _IMAGES)), *_NEUTRAL))
+def through_group_norm(b: Builder, root: Node, x: Value) -> Value | None:
+    """Group and instance norm are read as a layer norm whose rows are whole channels."""
+    rows, channels = root.output.shape, x.shape[1]
+    groups = dims.prod(rows[1:-1])
+    if not (len(rows) > 1 and rows[0] == x.shape[0] and isinstance(groups, int) and groups):
+        return None
+    if not isinstance(channels, int) or channels < MANY_CHANNELS or channels % groups:
+        return None
+    y = b.group_norm_nhwc(_last(b, x, x.rank), groups=groups, epsilon=root.attrs["epsilon"])
+    return compose.reshape(b, b.to_channels_first(y), rows)
+
+
+@rule(op("Reshape", op("Reshape", _IMAGES)))
+def reshaped_back(b: Builder, root: Node, x: Value) -> Value | None:
+    return x if x.shape == root.output.shape else None
 
 
 @rule(op("Resize", "x"))
@@ -115,6 +140,8 @@ CHANNELS_LAST = in_turn(
             through_elementwise,
             through_reduction,
             through_axis_op,
+            through_group_norm,
+            reshaped_back,
             resized_images,
         ],
     ),

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from fusewright.ir import dims
 from fusewright.ir.builder import Builder
 from fusewright.ir.dims import Shape
 from fusewright.ir.graph import Value
 from fusewright.ir.op import Op, define
+from fusewright.ops import compose
 from fusewright.ops import window_gradients as gradients
 from fusewright.ops.movement import inverse
 from fusewright.ops.window import AVERAGE_POOL, CONV, MAX_POOL
@@ -36,6 +38,18 @@ CHANNELS_LAST_FORMS = {
     MAX_POOL: _channels_last_form("max_pool_nhwc", MAX_POOL, gradients.max_pool),
     AVERAGE_POOL: _channels_last_form("average_pool_nhwc", AVERAGE_POOL, gradients.average_pool),
 }
+
+
+def _expand_group_norm(b: Builder, x: Value, *, groups: int, epsilon: float) -> Value:
+    """Each image's groups of channels, brought to mean 0 and variance 1."""
+    first, length = gradients.to_first(b, x), x.shape[-1] // groups * dims.prod(x.shape[1:-1])
+    rows = compose.reshape(b, first, (x.shape[0], groups, length))
+    neutral = (compose.full(b, [length], number, x.dtype) for number in (1, 0))
+    normal = b.LayerNormalization(rows, *neutral, epsilon=epsilon)
+    return gradients.to_last(b, compose.reshape(b, normal, first.shape))
+
+
+define("group_norm_nhwc", expand=_expand_group_norm)
 
 
 def summed(b: Builder, x: Value) -> Value:

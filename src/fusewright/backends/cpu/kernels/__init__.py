@@ -11,6 +11,7 @@ from fusewright.backends.cpu.kernels import (  # noqa: F401
     convolution,
     elementwise,
     forest,
+    group_norm,
     matmul,
     reduction,
     rows,

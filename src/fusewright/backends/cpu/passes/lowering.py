@@ -14,6 +14,7 @@ from fusewright.backends.common.ops import depthwise_conv, is_depthwise
 from fusewright.backends.cpu.codegen.vector import F32, has_registers_for
 from fusewright.backends.cpu.kernels.tile import Tile
 from fusewright.backends.cpu.ops.blockwise import CELL_BITS, blockwise_matmul
+from fusewright.backends.cpu.ops.group_norm import group_norm
 from fusewright.backends.cpu.ops.places import non_zero
 from fusewright.backends.cpu.ops.small_groups import has_small_groups, small_group_conv
 from fusewright.backends.cpu.passes import bfloat, packing
@@ -56,6 +57,11 @@ def lines_first(b: Builder, context: Context, root: Node, x: Value) -> Value | N
     if not (large and exact and x.rank == 4 and axes == (1, 2) and x.shape[1] != 1 != x.shape[2]):
         return None
     return b.op(root.op, b.op(root.op, x, axes=[2]), axes=[1])
+
+
+@rule(op("group_norm_nhwc", "x"))
+def measure_groups(b: Builder, root: Node, x: Value) -> Value | None:
+    return group_norm(b, x, **root.attrs) if x.dtype.itemsize <= 4 else None
 
 
 def _is_blockwise(w: Value) -> bool:
@@ -160,7 +166,7 @@ def lowering(target: Target) -> Pass:
     gradients = replace(rewrite_pass("lower", [in_parts]), rewrites=())
     rules = [by_phases, windowed, come_to_rest, merge_transposes, rows_first, lines_first]
     return in_turn(
-        replace(rewrite_pass("lower", [keep_blocks]), rewrites=()),
+        replace(rewrite_pass("lower", [keep_blocks, measure_groups]), rewrites=()),
         Pass("lower", _append_to_caches),
         bfloat.WIDEN_LAYERS,
         Pass("lower", lambda graph, context: SUPPORT.expand_others(graph)),
