@@ -10,6 +10,7 @@ from fusewright.scan.generator import PLANTS
 from tests.gpu.support import EMULATED, both, images_of, scan_kernels
 from tests.kernels import (
     test_elementwise,
+    test_group_norm,
     test_half,
     test_integer,
     test_product,
@@ -59,6 +60,10 @@ def test_windows(op, kernel):
 )
 def test_other_kernels(programs):
     scan_kernels(programs(), examples=32)
+
+
+def test_group_norm_between_convolutions():
+    scan_kernels(test_group_norm.networks(["float32"]), examples=10, uses="LayerNormalization")
 
 
 def test_integer_products_are_exact():

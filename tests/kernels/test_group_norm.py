@@ -1,18 +1,21 @@
 """Group and instance norm between convolutions, where the channels stay last."""
 
+import io
+
 import numpy as np
 import pytest
 from hypothesis import strategies as st
 
 import fusewright as fw
 from fusewright import scan
+from fusewright.train import SGD, Trainer
 from tests.kernels.support import both, kernel_ops, runs, scan_kernels
 from tests.passes.test_channels_last import group_norm, pointwise_conv
 
 
 @st.composite
-def networks(draw):
-    b, dtype = scan.ProgramBuilder(), draw(st.sampled_from(["float32", "float32", "float64"]))
+def networks(draw, dtypes=("float32", "float32", "float64")):
+    b, dtype = scan.ProgramBuilder(), draw(st.sampled_from(dtypes))
     channels, groups = draw(st.sampled_from([(24, 8), (8, 8), (33, 1), (64, 32), (130, 2)]))
     x = b.data(["n", channels, "h", *draw(st.sampled_from([[9], [], [2, 3]]))], dtype=dtype)
     y = pointwise_conv(b, x)
@@ -87,3 +90,30 @@ def test_an_empty_batch_and_a_single_line():
     graph = normalized(["n", 8, "h", 3], 2)
     for shape in [(0, 8, 2, 3), (1, 8, 1, 3)]:
         np.testing.assert_array_equal(*both(graph, {"x": np.ones(shape, np.float32)}))
+
+
+@pytest.mark.filterwarnings("ignore")  # Those of PyTorch's exporter.
+@pytest.mark.parametrize("kind", ["group", "instance"])
+def test_pytorchs_export_with_dynamic_sides_runs_and_trains(kind):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    nn, file = torch.nn, io.BytesIO()
+    norm = nn.GroupNorm(4, 16) if kind == "group" else nn.InstanceNorm2d(16, affine=True)
+    for vector in norm.parameters():
+        nn.init.normal_(vector)
+    network = nn.Sequential(nn.Conv2d(3, 16, 3), norm, nn.SiLU(), nn.Conv2d(16, 8, 1))
+    options = {"input_names": ["x"], "dynamic_axes": {"x": {0: "n", 2: "h", 3: "w"}}}
+    torch.onnx.export(network, (torch.randn(1, 3, 6, 6),), file, dynamo=False, **options)
+    engine, x = fw.compile(file.getvalue()), torch.randn(3, 3, 9, 14)
+    assert "group_factors" in kernel_ops(engine.graph)
+    (got,) = engine.run({"x": x.numpy()}).values()
+    np.testing.assert_allclose(got, network(x).detach(), atol=1e-5)
+
+    trainer = Trainer(file.getvalue(), loss="mse", optimizer=SGD(lr=0.5))
+    peer, wanted = torch.optim.SGD(network.parameters(), 0.5), torch.randn(got.shape)
+    for _ in range(3):
+        loss = nn.functional.mse_loss(network(x), wanted)
+        peer.zero_grad()
+        loss.backward()
+        peer.step()
+        assert trainer.step({"x": x.numpy()}, wanted.numpy()) == pytest.approx(loss.item(), 1e-4)

@@ -93,6 +93,20 @@ def test_fully_masked_rows_give_what_the_unfused_graph_gives(fill):
     np.testing.assert_allclose(got, expected, atol=1e-6)
 
 
+@st.composite
+def long_rows(draw):
+    """Scores this far apart overflow unless the row's maximum is found, wherever it lies."""
+    b, keys = scan.ProgramBuilder(), draw(st.sampled_from([257, 272, 288, 300, 319, 513]))
+    q, k, v = b.data(["s", 8]), b.data([8, keys]), b.data([keys, 5])
+    spread = b.Mul(b.Round(b.data(["s", keys], -keys, keys)), 100)
+    logits = b.Add(b.MatMul(q, k), spread if draw(st.booleans()) else b.data([1, keys], -210, -200))
+    return b.program(b.MatMul(b.Softmax(logits), v), runs(s=[70, 5]))
+
+
+def test_long_rows():
+    scan_kernels(long_rows(), uses="attention", examples=12)
+
+
 def test_memory_grows_linearly_with_the_sequence():
     def workspace(length):
         b, y = masked_attention()
