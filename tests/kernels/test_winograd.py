@@ -16,6 +16,7 @@ PLAIN = {"group": 1, "strides": (1, 1), "dilations": (1, 1), "pads": (1, 1, 1, 1
 @pytest.fixture(params=winograd.PATCHES[1:], ids=str)
 def forced(request, monkeypatch):
     monkeypatch.setattr(winograd, "PATCHES", [request.param])
+    monkeypatch.setattr(winograd, "SMALLEST_GROUP", 1)
     return request.param
 
 
@@ -28,7 +29,8 @@ def windows(draw, patch):
     pads = [draw(st.integers(0, 2)) for _ in window * 2]
     for axis, (taps, apart) in enumerate(zip(window, dilations, strict=True)):
         pads[draw(st.sampled_from([axis, axis + len(window)]))] += max((taps - 1) * apart - 2, 0)
-    return window, {"group": 1, "strides": [1] * len(window), "dilations": dilations, "pads": pads}
+    attrs = {"strides": [1] * len(window), "dilations": dilations, "pads": pads}
+    return window, attrs | {"group": draw(st.sampled_from([1, 3, 1, 2]))}
 
 
 SIZES = runs(n=[1, 2, 0, 1], h=[7, 21, 4, 3], w=[9, 134, 4, 3])
@@ -38,7 +40,8 @@ SIZES = runs(n=[1, 2, 0, 1], h=[7, 21, 4, 3], w=[9, 134, 4, 3])
 def convs(draw, patch):
     b, (window, attrs) = scan.ProgramBuilder(), draw(windows(patch))
     channels, filters = (draw(st.sampled_from([16, 3, 9, 24, 70])) for _ in range(2))
-    x, w = b.data(["n", channels, *"hw"[-len(window) :]]), b.weights([filters, channels, *window])
+    x = b.data(["n", channels * attrs["group"], *"hw"[-len(window) :]])
+    w = b.weights([filters * attrs["group"], channels, *window])
     return b.program(with_epilogue(draw, b, b.Conv(x, w, **attrs), 1), SIZES)
 
 
@@ -47,9 +50,9 @@ def convs_of_bytes(draw, patch):
     b, (window, attrs) = scan.ProgramBuilder(), draw(windows(patch))
     channels, filters = (draw(st.sampled_from([16, 2, 10, 34])) for _ in range(2))
     low, dtype = draw(st.sampled_from([(0, "uint8"), (-128, "int8")]))
-    x = b.data(["n", channels, *"hw"[-len(window) :]], low, low + 255, dtype)
+    x = b.data(["n", channels * attrs["group"], *"hw"[-len(window) :]], low, low + 255, dtype)
     centered = b.Sub(b.Cast(x, to=np.dtype("int32")), draw(st.sampled_from([0, 77])))
-    w = b.weights([filters, channels, *window], -128, 127, "int32")
+    w = b.weights([filters * attrs["group"], channels, *window], -128, 127, "int32")
     return b.program(b.Conv(centered, w, **attrs), SIZES)
 
 
@@ -88,14 +91,11 @@ def test_integers_get_the_largest_patch_that_cannot_overflow(
     np.testing.assert_array_equal(*both(graph, {"x0": extremes.repeat(channels, 1)}))
 
 
-@pytest.mark.parametrize(("window", "apart"), [((3, 3), (1, 1)), ((2, 4), (2, 1))])
-def test_values_that_are_not_finite_reach_only_their_own_windows(forced, window, apart):
-    b = scan.ProgramBuilder()
-    program = b.program(
-        b.Conv(
-            b.data([1, 16, 13, 13]), b.weights([20, 16, *window]), **PLAIN | {"dilations": apart}
-        )
-    )
+@pytest.mark.parametrize(("window", "apart", "group"), [((3, 3), (1, 1), 1), ((2, 4), (2, 1), 2)])
+def test_values_that_are_not_finite_reach_only_their_own_windows(forced, window, apart, group):
+    b, attrs = scan.ProgramBuilder(), PLAIN | {"dilations": apart, "group": group}
+    w = b.weights([20, 16 // group, *window])
+    program = b.program(b.Conv(b.data([1, 16, 13, 13]), w, **attrs))
     (x,) = program.feeds[0].values()
     x[0, 3, 0, 0], x[0, 5, 6, 5], x[0, 15, 12, 9] = np.inf, -np.inf, np.nan
     got, expected = both(program.graph, program.feeds[0])
@@ -110,7 +110,8 @@ def test_values_that_are_not_finite_reach_only_their_own_windows(forced, window,
         (32, {}, ["winograd"], False),
         (32, {"strides": (2, 1)}, (), False),
         (32, {"dilations": (1, 2)}, (), True),
-        (32, {"group": 2}, (), False),
+        (32, {"group": 2}, (), True),
+        (32, {"group": 4}, (), False),
         (1, {}, (), False),
     ],
 )

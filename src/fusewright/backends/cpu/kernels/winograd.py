@@ -45,7 +45,9 @@ class _Winograd:
     def __init__(self, k: Kernel) -> None:
         self.k, self.tile, attrs = k, tile_of(k), k.anchor.attrs
         self.x, self.panels, self.taps, *fill = k.anchor.inputs
-        *window, self.channels, self.filters = dims.static(self.taps.shape)
+        *window, self.channels, filters = dims.static(self.taps.shape)
+        (self.groups,) = dims.static([self.x.shape[-1] // self.channels])
+        self.filters = filters // self.groups
         axes = window_axes(self.x.shape[1:-1], window, strides=(1,) * len(window), **attrs)
         self.down, self.across = [Axis(1, 1, 1, 1, 0, 0), *axes][-2:]
         self.transforms, (self.tall, self.wide) = transforms_of(k.anchor), attrs["patch"]
@@ -69,18 +71,18 @@ class _Winograd:
         self.padding = padding_row(k, fill, self.channels)
 
     def run(self) -> None:
-        k, panels = self.k, self.panels.shape[0]
+        k, panels = self.k, self.panels.shape[0] // self.groups
         sides = list(zip(self.transforms, (self.down, self.across), strict=True))
         patch_grid = self.x.shape[0], *(t.patches(axis.outputs, axis.dilation) for t, axis in sides)
         patches = dims.prod(patch_grid)
 
         # With too few patches, threads also split the filters, and each transforms the patches.
         needed = dims.ceildiv(patches, self.most)
-        parts = dims.clamp(THREADS // dims.maximum(needed, 1), 1, panels)
-        teams = dims.maximum(THREADS // parts, 1)
+        parts = dims.clamp(THREADS // dims.maximum(needed * self.groups, 1), 1, panels)
+        teams = dims.maximum(THREADS // (parts * self.groups), 1)
         even = dims.minimum(dims.round_up(needed, teams), patches // self.tile.rows)
         blocks = dims.maximum(needed, even)
-        block, part = k.task(blocks, parts)
+        block, self.group, part = k.task(blocks, self.groups, parts)
         first, count = k.share(patches, blocks, block)
         first_panel, own_panels = k.share(panels, parts, part)
 
@@ -94,7 +96,7 @@ class _Winograd:
         with k.loop(count) as patch:
             self.transform_in(patch, *corner(patch))
         with k.loop(own_panels, start=first_panel) as panel:
-            self.multiply(panel, count)
+            self.multiply(self.group * panels + panel, count)
             with k.loop(count) as patch:
                 self.finish(patch, panel * self.tile.width, *corner(patch))
 
@@ -102,7 +104,8 @@ class _Winograd:
         """To the pixel at a place in the padded image."""
         k, place = self.k, (y - self.down.before, z - self.across.before)
         inside = k.inside(place[0], self.down.size) & k.inside(place[1], self.across.size)
-        return k.at(self.x, image, *place[4 - self.x.rank :], 0).otherwise(inside, self.padding)
+        pixel = k.at(self.x, image, *place[4 - self.x.rank :], self.group * self.channels)
+        return pixel.otherwise(inside, self.padding)
 
     def transform_in(self, patch: Size, image: Size, y: Size, z: Size) -> None:
         k, (down, across) = self.k, self.transforms
@@ -156,9 +159,9 @@ class _Winograd:
     def finish(self, patch: Size, column: Size, image: Size, y: Size, z: Size) -> None:
         k, tile, down, across = self.k, self.tile, self.down, self.across
         first_row = (image * down.outputs + y) * across.outputs + z
-        line = across.outputs * down.dilation
+        line, left = across.outputs * down.dilation, self.group * self.filters
         with k.grid([self.tall, self.wide]) as (i, j):
-            prefetch_row(k, first_row + i * line + j * across.dilation, column, tile.width)
+            prefetch_row(k, first_row + i * line + j * across.dilation, left + column, tile.width)
         broken = self.transform_out(patch)
         if tile.dtype == F32:
             with k.when(broken):
@@ -166,7 +169,7 @@ class _Winograd:
         pixels = dims.minimum(self.wide, dims.ceildiv(across.outputs - z, across.dilation))
         with k.loop(dims.minimum(self.tall, dims.ceildiv(down.outputs - y, down.dilation))) as i:
             sums, top = self.results + i * self.wide * tile.width, first_row + i * line
-            finish_tile(k, tile, sums, top, pixels, 0, column, self.filters, across.dilation)
+            finish_tile(k, tile, sums, top, pixels, left, column, self.filters, across.dilation)
 
     def transform_out(self, patch: Size) -> Vec:
         """Transform a patch's sums into `results`. Returns whether any is not finite."""
@@ -194,7 +197,8 @@ class _Winograd:
                 total = k.variable(k.constant(0, F32, tile.lanes))
                 with k.grid([down.taps, across.taps, self.channels]) as (a, b, c):
                     at = y + (i + a) * down.dilation, z + (j + b) * across.dilation
-                    weights = span.load(k.at(self.taps, *(a, b)[4 - self.x.rank :], c, span.start))
+                    row = k.at(self.taps, *(a, b)[4 - self.x.rank :], c, self.group * self.filters)
+                    weights = span.load(row + span.start)
                     total.set(fma((self.pointer(image, *at) + c).load(), weights, total.get()))
                 place = (i * self.wide + j) * tile.width + span.start - column
                 (self.results + place).store(total.get())

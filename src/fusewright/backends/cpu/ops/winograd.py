@@ -1,6 +1,7 @@
 """A convolution of stride 1 that carries its filters in Winograd's domain as well.
 
 The transforms are for 3 taps. A longer window is cut into such pieces, which add to the channels.
+Groups follow from the shapes, and the panels of one come after those of another.
 """
 
 from __future__ import annotations
@@ -108,7 +109,9 @@ def winograd_conv(
     taps = np.ascontiguousarray(np.moveaxis(w.data, (0, 1), (-1, -2)))
     transforms = [Transform(length, w.dtype.kind == "i") for length in patch]
     transformed = _in_domain(taps.reshape(*as_two(taps.shape[:-2]), *taps.shape[-2:]), transforms)
-    panels = pack(b, b.constant(transformed), width)
+    by_group = transformed.reshape(len(transformed), conv.attrs["group"], -1).swapaxes(0, 1)
+    packed = pack(b, b.constant(by_group), width)
+    panels = b.Reshape(packed, shape=(dims.prod(packed.shape[:2]), *packed.shape[2:]))
     attrs = {name: conv.attrs[name] for name in ("pads", "dilations")}
     return b.winograd_conv(x, panels, b.constant(taps), *fill, patch=patch, **attrs)
 
@@ -125,12 +128,12 @@ def _expand(
 ) -> Value:
     """A direct convolution with `taps`, [*window, C, O], which the kernel uses too for patches that
     are not finite."""
-    rank = x.rank - 2
+    rank, group = x.rank - 2, x.shape[-1] // taps.shape[-2]
     w = summed(b, b.Transpose(taps, perm=(rank + 1, rank, *range(rank))))
     if fill:
         x, pads = padded_with(b, x, fill[0], pads), (0,) * len(pads)
     return b.conv_nhwc(
-        summed(b, x), w, group=1, strides=(1,) * rank, dilations=dilations, pads=pads
+        summed(b, x), w, group=group, strides=(1,) * rank, dilations=dilations, pads=pads
     )
 
 

@@ -33,6 +33,9 @@ from fusewright.passes.sensitivity import magnifiers
 DIRECT = (1, 1)
 PATCHES = (DIRECT, (2, 1), (4, 1), (2, 2), (4, 2), (2, 4), (4, 4), (1, 2), (1, 4))
 
+SMALLEST_GROUP = 16
+"""Groups of fewer channels have kernels of their own, which the costs here do not describe."""
+
 MEMORY_BYTES_PER_CYCLE = 5
 CACHE_BYTES_PER_CYCLE = 8
 """What one core can stream from memory, and from the shared cache."""
@@ -45,13 +48,14 @@ UNHIDDEN = 0.25
 def cycles(
     target: Target, context: Context, conv: Node, patch: tuple[int, int], weights: DType
 ) -> float:
-    """The estimated cycles of a convolution that uses `patch`, with `weights` of that dtype.
+    """The estimated cycles for one group of `conv`, with `patch` and `weights` of that dtype.
 
     A larger patch saves arithmetic, but its filters are larger, and a layer with few pixels waits
     for them. The number of threads plays no part, as results must not depend on it.
     """
     images, *size, filters = (max(context.estimate(n), 1) for n in conv.output.shape)
     channels, *window = dims.static(conv.inputs[1].shape[1:])
+    filters = max(filters // conv.attrs["group"], 1)
     tile, transforms = Tile.best(target, weights, filters), [Transform(n) for n in patch]
     vectors = math.ceil(filters / tile.width) * tile.vectors
     points = math.prod(t.points for t in transforms)
@@ -81,7 +85,9 @@ def cycles(
 def _patches(conv: Node) -> list[tuple[int, int]]:
     """Those that could serve `conv`."""
     attrs, w = conv.attrs, conv.inputs[1]
-    if {*attrs["strides"], attrs["group"]} != {1} or w.rank > 4 or w.size == 0:
+    if {*attrs["strides"]} != {1} or w.rank > 4 or w.size == 0:
+        return []
+    if attrs["group"] > 1 and not dims.proves_at_most(SMALLEST_GROUP, w.shape[1]):
         return []
     window = as_two(dims.static(w.shape[2:]))
     fitting = (
@@ -132,7 +138,8 @@ def _rules(target: Target, magnifier: Callable[[Node], Node | None]) -> Pass:
         patch = next((patch for patch in cheaper if _stays_exact(np.asarray(w.data), patch)), None)
         require(patch, "a sum could overflow")
         assert patch
-        zero, width = b.Reshape(found.zero, shape=()), Tile.best(target, I16, filters).width
+        zero = b.Reshape(found.zero, shape=())
+        width = Tile.best(target, I16, filters // root.attrs["group"]).width
         fill = [] if zero.scalar == 0 else [zero]
         total = winograd_conv(b, root, found.x, b.Cast(w, to=I16), patch, width, *fill)
         sums = b.Reshape(b.ReduceSum(w, axes=range(1, w.rank)), shape=w.shape[:1])
@@ -148,7 +155,8 @@ def _rules(target: Target, magnifier: Callable[[Node], Node | None]) -> Pass:
         require(w.data is not None and np.isfinite(w.data).all(), "a weight is not finite")
         if reader := magnifier(root):
             require(False, f"its rounding noise would reach {reader.label}")
-        return winograd_conv(b, root, x, w, patch, Tile.best(target, F32, filters).width)
+        width = Tile.best(target, F32, filters // root.attrs["group"]).width
+        return winograd_conv(b, root, x, w, patch, width)
 
     return rewrite_pass("winograd", [cheaper, in_integers])
 
