@@ -1,5 +1,9 @@
 """Between windowed ops the data stays channels-last, unless an op needs it otherwise."""
 
+import math
+from itertools import product
+
+import numpy as np
 import pytest
 from hypothesis import strategies as st
 
@@ -107,13 +111,30 @@ def groups(draw):
     return b.program(pointwise_conv(b, y), SIZES, ops=ops)
 
 
+@st.composite
+def split_attentions(draw):
+    """The channels are split into groups, which are weighed and summed or joined again."""
+    b, side = scan.ProgramBuilder(), draw(st.sampled_from([3, "n"]))
+    x = b.data([draw(st.sampled_from([3, "n"])), 9, *[side] * draw(st.integers(1, 3))])
+    n, _, *pixels = x.shape
+    y = b.Reshape(pointwise_conv(b, x), shape=(n, 3, 3, *pixels))
+    y = b.Mul(y, b.weights([*draw(st.sampled_from([[3, 3], [3, 1], [3]])), *[1] * len(pixels)]))
+    axes = draw(st.sampled_from([[1], [2], []]))
+    y = b.ReduceSum(y, axes=axes) if axes else b.Concat(y, y, axis=draw(st.integers(1, 2)))
+    y = b.Reshape(y, shape=(n, y.shape[1] * y.shape[2], *pixels))
+    middle = ["Reshape", "Mul", "ReduceSum" if axes else "Concat", "Reshape"]
+    ops = ["Transpose", "conv_nhwc", *middle, "conv_nhwc", "Transpose"]
+    return b.program(pointwise_conv(b, y), SIZES, ops=ops)
+
+
 def config(program):
     return scan.Config(backend="reference", passes=[NAME], ops=program.facts.get("ops"))
 
 
 def test_transposes_cancel_between_windowed_ops():
     programs = networks(st.lists(st.sampled_from(STEPS), max_size=3)) | convolutions() | resizes()
-    scan.run(programs | normalized() | groups(), config, under_test=rewrites_of(NAME), examples=150)
+    programs |= normalized() | groups() | split_attentions()
+    scan.run(programs, config, under_test=rewrites_of(NAME), examples=150)
 
 
 def test_an_op_along_the_last_axis_gets_its_layout_back():
@@ -137,3 +158,19 @@ def test_other_layer_norms_are_no_group_norms(rows, changes):
     y = layer_norm(b, pointwise_conv(b, b.data([2, 12, 3, 4])), rows, **changes)
     engine = fw.compile(b.program(y).graph, backend="reference", passes=[NAME])
     assert "LayerNormalization" in [node.op.name for node in engine.graph.nodes]
+
+
+@pytest.mark.parametrize("start", [(2, 4, 2, 2), (2, 4, 4), (1, 4, 4, 2)])
+def test_every_reshape_between_convolutions_keeps_its_meaning(start):
+    for rank in range(1, 6):
+        for shape in [s for s in product([1, 2, 4, 8, 32], repeat=rank) if math.prod(s) == 32]:
+            b = scan.ProgramBuilder()
+            y = b.Reshape(pointwise_conv(b, b.data(start)), shape=shape)
+            y = b.Mul(y, b.weights(shape))
+            program = b.program([y, b.Reshape(b.Neg(y), shape=start)])
+            got, expected = (
+                fw.compile(program.graph, backend="reference", passes=passes).run(*program.feeds)
+                for passes in ([NAME], [])
+            )
+            for name, array in expected.items():
+                np.testing.assert_allclose(got[name], array, 1e-6)

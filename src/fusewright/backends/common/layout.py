@@ -7,6 +7,7 @@ whatever follows, until it meets the first of the next pair and the two cancel.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from fusewright.backends.common.conv_transpose import by_phases
@@ -27,28 +28,34 @@ MANY_CHANNELS = 8
 _PER_AXIS = {"Slice": ("starts", "steps", "shape"), "Pad": ("before", "after"), "Resize": PER_AXIS}
 
 
-def _restore(b: Builder, x: Value) -> Value:
-    return b.Transpose(x, perm=inverse(channels_last(x.rank)))
+def _restore(moved: int, b: Builder, x: Value) -> Value:
+    return b.Transpose(x, perm=inverse(channels_last(x.rank, moved)))
 
 
-CHANNELS_FIRST = define("to_channels_first", expand=_restore)
-"""The transpose back to [N, C, ...]. As an op of its own it only moves later, so the pass ends."""
+_FIRST = {
+    moved: define(name, expand=partial(_restore, moved))
+    for moved, name in ((1, "to_channels_first"), (2, "to_groups_first"))
+}
+"""The transposes back to [N, C, ...], and to [N, groups, C / groups, ...], by the axes they move.
+As ops of their own they only move later, so the pass ends."""
 
 
-def _was_last(value: Value) -> bool:
-    return value.node is not None and value.node.op is CHANNELS_FIRST
+def _moved(value: Value) -> int:
+    """How many axes of channels were last just before, if any."""
+    return next((n for n, back in _FIRST.items() if value.node and value.node.op is back), 0)
 
 
-_IMAGES = Leaf("x", _was_last)
+_IMAGES = Leaf("x", lambda x: _moved(x) == 1)
+_IN_GROUPS_OR_NOT = Leaf("x", lambda x: _moved(x) > 0)
 
 
-def _last(b: Builder, x: Value, rank: int) -> Value:
+def _last(b: Builder, x: Value, rank: int, moved: int = 1) -> Value:
     """`x`, as broadcast to `rank` axes, with its channels last."""
-    if _was_last(x) and x.rank == rank:
+    if _moved(x) == moved and x.rank == rank:
         return producer(x).inputs[0]
     if x.rank < rank:
         x = b.Reshape(x, shape=(*[1] * (rank - x.rank), *x.shape))
-    return b.Transpose(x, perm=channels_last(rank))
+    return b.Transpose(x, perm=channels_last(rank, moved))
 
 
 def _permuted(items: Sequence[Any]) -> list[Any]:
@@ -72,20 +79,31 @@ def batch_statistics(b: Builder, root: Node) -> Value:
 @rule(op(lambda candidate: candidate.formula or candidate.name == "Concat", ...))
 def through_elementwise(b: Builder, root: Node) -> Value | None:
     rank = root.output.rank
-    if not any(_was_last(x) and x.rank == rank for x in root.inputs):
+    if not (moved := max((_moved(x) for x in root.inputs if x.rank == rank), default=0)):
         return None
-    inputs = [x if x.rank == 0 else _last(b, x, rank) for x in root.inputs]
-    if root.op.formula:
-        return b.to_channels_first(b.op(root.op, *inputs, **root.attrs))
-    return b.to_channels_first(
-        b.Concat(*inputs, axis=channels_last(rank).index(root.attrs["axis"]))
-    )
+    inputs = [x if x.rank == 0 else _last(b, x, rank, moved) for x in root.inputs]
+    attrs = {**root.attrs}
+    if not root.op.formula:
+        attrs["axis"] = channels_last(rank, moved).index(attrs["axis"])
+    return b.op(_FIRST[moved], b.op(root.op, *inputs, **attrs))
 
 
-@rule(op("ReduceSum ReduceMean ReduceProd ReduceMax ReduceMin", _IMAGES))
+@rule(op("ReduceSum ReduceMean ReduceProd ReduceMax ReduceMin", _IN_GROUPS_OR_NOT))
 def through_reduction(b: Builder, root: Node, x: Value) -> Value:
-    axes = sorted(channels_last(x.rank).index(axis) for axis in root.attrs["axes"])
-    return b.to_channels_first(b.op(root.op, _last(b, x, x.rank), axes=axes))
+    back = producer(x)
+    axes = sorted(channels_last(x.rank, _moved(x)).index(axis) for axis in root.attrs["axes"])
+    return b.op(back.op, b.op(root.op, back.inputs[0], axes=axes))
+
+
+@rule(op("Reshape", _IN_GROUPS_OR_NOT))
+def through_grouping(b: Builder, root: Node, x: Value) -> Value | None:
+    """A reshape that splits the channels into groups, or joins them again."""
+    shape, moved = root.output.shape, 3 - _moved(x)
+    pixels = x.shape[1 + _moved(x) :]
+    if shape[:1] != x.shape[:1] or shape[1 + moved :] != pixels or dims.prod(pixels) == 1:
+        return None
+    regrouped = b.Reshape(producer(x).inputs[0], shape=(shape[0], *pixels, *shape[1 : 1 + moved]))
+    return b.op(_FIRST[moved], regrouped)
 
 
 @rule(op(" ".join(_PER_AXIS), _IMAGES, ...))
@@ -125,9 +143,9 @@ def resized_images(b: Builder, root: Node, x: Value) -> Value | None:
     return through_axis_op.replace(b, root, x)
 
 
-@rule(op("to_channels_first", "x"))
-def come_to_rest(b: Builder, x: Value) -> Value:
-    return _restore(b, x)
+@rule(op("to_channels_first to_groups_first", "x"))
+def come_to_rest(b: Builder, root: Node, x: Value) -> Value:
+    return _restore(_moved(root.output), b, x)
 
 
 CHANNELS_LAST = in_turn(
@@ -142,6 +160,7 @@ CHANNELS_LAST = in_turn(
             through_axis_op,
             through_group_norm,
             reshaped_back,
+            through_grouping,
             resized_images,
         ],
     ),

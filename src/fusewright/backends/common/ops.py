@@ -18,9 +18,9 @@ from fusewright.ops.movement import inverse
 from fusewright.ops.window import AVERAGE_POOL, CONV, MAX_POOL
 
 
-def channels_last(rank: int) -> tuple[int, ...]:
-    """The permutation from [N, C, ...] to [N, ..., C]."""
-    return (0, *range(2, rank), 1)
+def channels_last(rank: int, moved: int = 1) -> tuple[int, ...]:
+    """The permutation from [N, C, ...] to [N, ..., C], where the channels take `moved` axes."""
+    return (0, *range(1 + moved, rank), *range(1, 1 + moved))
 
 
 def _channels_last_form(name: str, op: Op, gradient: Callable[..., Any]) -> Op:
