@@ -218,7 +218,10 @@ def _expand_resize(b: Builder, x: Value, **attrs: Any) -> Value:
         y = _expand_nearest(b, x, samplings, attrs["nearest_mode"])
     else:
         y = compose.widen(b, x)
-        for s in samplings:
+        # The last axis is gathered an element at a time, so it goes before the others grow.
+        grows = all(dims.proves_at_most(s.size, s.count) for s in samplings[:-1])
+        last_first = grows and any(s.axis == x.rank - 1 for s in samplings)
+        for s in reversed(samplings) if last_first else samplings:
             y = _interpolate(b, y, s, attrs)
         y = compose.cast(b, y, x.dtype)
     if attrs["coordinate_transformation_mode"] == "tf_crop_and_resize":

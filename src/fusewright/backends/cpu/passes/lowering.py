@@ -10,7 +10,7 @@ import numpy as np
 
 from fusewright.backends.common.conv_transpose import by_phases
 from fusewright.backends.common.layout import come_to_rest, windowed
-from fusewright.backends.common.ops import depthwise_conv, is_depthwise
+from fusewright.backends.common.ops import channels_last, depthwise_conv, is_depthwise
 from fusewright.backends.cpu.codegen.vector import F32, has_registers_for
 from fusewright.backends.cpu.kernels.tile import Tile
 from fusewright.backends.cpu.ops.blockwise import CELL_BITS, blockwise_matmul
@@ -27,6 +27,8 @@ from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.rebuild import copy_node, rebuild
 from fusewright.ops import compose
 from fusewright.ops.blockwise import DEQUANTIZE_BLOCKS
+from fusewright.ops.movement import inverse
+from fusewright.ops.resize import PER_AXIS
 from fusewright.passes.denormals import widen_denormals
 from fusewright.passes.folding import COMMON_SUBEXPRESSIONS
 from fusewright.passes.patterns import Leaf, op
@@ -57,6 +59,18 @@ def lines_first(b: Builder, context: Context, root: Node, x: Value) -> Value | N
     if not (large and exact and x.rank == 4 and axes == (1, 2) and x.shape[1] != 1 != x.shape[2]):
         return None
     return b.op(root.op, b.op(root.op, x, axes=[2]), axes=[1])
+
+
+@rule(op("Transpose", op("Resize", "x", name="resized")))
+def transpose_while_small(b: Builder, root: Node, x: Value, resized: Value) -> Value | None:
+    """For a channels-last image that is enlarged, and then has to be channels-first."""
+    attrs, perm = producer(resized).attrs, root.attrs["perm"]
+    if x.rank < 4 or perm != inverse(channels_last(x.rank)):
+        return None
+    if not dims.proves_at_most(2 * x.shape[1], resized.shape[1]):
+        return None
+    per_axis = {name: [attrs[name][axis] for axis in perm] for name in PER_AXIS}
+    return b.Resize(b.Transpose(x, perm=perm), **{**attrs} | per_axis)
 
 
 @rule(op("group_norm_nhwc", "x"))
@@ -164,9 +178,10 @@ def lowering(target: Target) -> Pass:
 
     # Only training has filter gradients, so scans of inference must not expect this rule to fire.
     gradients = replace(rewrite_pass("lower", [in_parts]), rewrites=())
+    early = [keep_blocks, measure_groups, transpose_while_small]
     rules = [by_phases, windowed, come_to_rest, merge_transposes, rows_first, lines_first]
     return in_turn(
-        replace(rewrite_pass("lower", [keep_blocks, measure_groups]), rewrites=()),
+        replace(rewrite_pass("lower", early), rewrites=()),
         Pass("lower", _append_to_caches),
         bfloat.WIDEN_LAYERS,
         Pass("lower", lambda graph, context: SUPPORT.expand_others(graph)),
