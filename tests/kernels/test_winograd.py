@@ -24,7 +24,8 @@ def forced(request, monkeypatch):
 def windows(draw, patch):
     """A window that `patch` can serve, and the attributes of its convolution."""
     window = [draw(st.sampled_from([3, 3, 2, 5, 7, *[1] * (length == 1)])) for length in patch]
-    window = window[draw(st.booleans()) and patch[0] == 1 :]
+    axes = draw(st.sampled_from([2, 3, 1 if patch[0] == 1 else 2]))
+    window = [draw(st.sampled_from([3, 1, 2])), *window][-axes:]
     dilations = [draw(st.sampled_from([1, 1, 2, 3])) for _ in window]
     pads = [draw(st.integers(0, 2)) for _ in window * 2]
     for axis, (taps, apart) in enumerate(zip(window, dilations, strict=True)):
@@ -33,14 +34,14 @@ def windows(draw, patch):
     return window, attrs | {"group": draw(st.sampled_from([1, 3, 1, 2]))}
 
 
-SIZES = runs(n=[1, 2, 0, 1], h=[7, 21, 4, 3], w=[9, 134, 4, 3])
+SIZES = runs(n=[1, 2, 0, 1], d=[5, 3, 4, 3], h=[7, 21, 4, 3], w=[9, 134, 4, 3])
 
 
 @st.composite
 def convs(draw, patch):
     b, (window, attrs) = scan.ProgramBuilder(), draw(windows(patch))
     channels, filters = (draw(st.sampled_from([16, 3, 9, 24, 70])) for _ in range(2))
-    x = b.data(["n", channels * attrs["group"], *"hw"[-len(window) :]])
+    x = b.data(["n", channels * attrs["group"], *"dhw"[-len(window) :]])
     w = b.weights([filters * attrs["group"], channels, *window])
     return b.program(with_epilogue(draw, b, b.Conv(x, w, **attrs), 1), SIZES)
 
@@ -50,7 +51,7 @@ def convs_of_bytes(draw, patch):
     b, (window, attrs) = scan.ProgramBuilder(), draw(windows(patch))
     channels, filters = (draw(st.sampled_from([16, 2, 10, 34])) for _ in range(2))
     low, dtype = draw(st.sampled_from([(0, "uint8"), (-128, "int8")]))
-    x = b.data(["n", channels * attrs["group"], *"hw"[-len(window) :]], low, low + 255, dtype)
+    x = b.data(["n", channels * attrs["group"], *"dhw"[-len(window) :]], low, low + 255, dtype)
     centered = b.Sub(b.Cast(x, to=np.dtype("int32")), draw(st.sampled_from([0, 77])))
     w = b.weights([filters * attrs["group"], channels, *window], -128, 127, "int32")
     return b.program(b.Conv(centered, w, **attrs), SIZES)
@@ -100,6 +101,17 @@ def test_values_that_are_not_finite_reach_only_their_own_windows(forced, window,
     x[0, 3, 0, 0], x[0, 5, 6, 5], x[0, 15, 12, 9] = np.inf, -np.inf, np.nan
     got, expected = both(program.graph, program.feeds[0])
     assert 0 < np.isnan(expected).sum() < np.isinf(expected).sum()
+    np.testing.assert_allclose(got, expected, rtol=0, atol=2e-4)
+
+
+def test_an_infinity_in_a_volume_reaches_only_its_own_windows(forced):
+    b, attrs = scan.ProgramBuilder(), {"strides": (1, 1, 1), "dilations": (2, 1, 1)}
+    x, w = b.data([2, 16, 6, 7, 9]), b.weights([20, 8, 2, 3, 3])
+    program = b.program(b.Conv(x, w, group=2, pads=(1, 1, 1, 0, 1, 1), **attrs))
+    program.feeds[0][x.name][1, 11, 3, 2, 5] = np.inf
+    assert "winograd_conv" in kernel_ops(fw.compile(program.graph).graph)
+    got, expected = both(program.graph, program.feeds[0])
+    assert np.isinf(expected).sum() == 10 * 2 * 3 * 3
     np.testing.assert_allclose(got, expected, rtol=0, atol=2e-4)
 
 

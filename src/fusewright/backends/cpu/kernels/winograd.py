@@ -10,6 +10,8 @@ Bytes are transformed in 16 bits, and their sums are exact.
 from __future__ import annotations
 
 import math
+from functools import reduce
+from operator import and_
 
 from fusewright.backends.cpu.calling import THREADS
 from fusewright.backends.cpu.codegen.memory import Pointer
@@ -25,7 +27,7 @@ from fusewright.backends.cpu.kernels.winograd_transforms import (
     out_of_domain,
     unscaled,
 )
-from fusewright.backends.cpu.ops.winograd import as_two, transforms_of
+from fusewright.backends.cpu.ops.winograd import Transform, as_three, transforms_of
 from fusewright.backends.cpu.targets import Target
 from fusewright.ir import dims
 from fusewright.ir.dims import Size
@@ -49,9 +51,10 @@ class _Winograd:
         (self.groups,) = dims.static([self.x.shape[-1] // self.channels])
         self.filters = filters // self.groups
         axes = window_axes(self.x.shape[1:-1], window, strides=(1,) * len(window), **attrs)
-        self.down, self.across = [Axis(1, 1, 1, 1, 0, 0), *axes][-2:]
+        self.through, self.down, self.across = [*[Axis(1, 1, 1, 1, 0, 0)] * 2, *axes][-3:]
         self.transforms, (self.tall, self.wide) = transforms_of(k.anchor), attrs["patch"]
-        self.pieces = [t.pieces(n) for t, n in zip(self.transforms, as_two(window), strict=True)]
+        slices, *sides = as_three(window)
+        self.pieces = [slices, *map(Transform.pieces, self.transforms, sides)]
         self.side, self.points = (
             self.transforms[1].points,
             math.prod(t.points for t in self.transforms),
@@ -73,7 +76,8 @@ class _Winograd:
     def run(self) -> None:
         k, panels = self.k, self.panels.shape[0] // self.groups
         sides = list(zip(self.transforms, (self.down, self.across), strict=True))
-        patch_grid = self.x.shape[0], *(t.patches(axis.outputs, axis.dilation) for t, axis in sides)
+        images = self.x.shape[0] * self.through.outputs
+        patch_grid = images, *(t.patches(axis.outputs, axis.dilation) for t, axis in sides)
         patches = dims.prod(patch_grid)
 
         # With too few patches, threads also split the filters, and each transforms the patches.
@@ -100,26 +104,32 @@ class _Winograd:
             with k.loop(count) as patch:
                 self.finish(patch, panel * self.tile.width, *corner(patch))
 
-    def pointer(self, image: Size, y: Size, z: Size) -> Pointer:
-        """To the pixel at a place in the padded image."""
-        k, place = self.k, (y - self.down.before, z - self.across.before)
-        inside = k.inside(place[0], self.down.size) & k.inside(place[1], self.across.size)
-        pixel = k.at(self.x, image, *place[4 - self.x.rank :], self.group * self.channels)
+    def pointer(self, image: Size, tap: Size, y: Size, z: Size) -> Pointer:
+        """To a pixel of the padded input. Each slice of a volume's result counts as an `image`,
+        and `tap` is along that axis."""
+        k, axes = self.k, (self.through, self.down, self.across)[5 - self.x.rank :]
+        sample, first = unflatten(image, (self.x.shape[0], self.through.outputs))
+        padded = (first + tap * self.through.dilation, y, z)[-len(axes) :]
+        place = [n - axis.before for n, axis in zip(padded, axes, strict=True)]
+        inside = reduce(and_, map(k.inside, place, (axis.size for axis in axes)))
+        pixel = k.at(self.x, sample, *place, self.group * self.channels)
         return pixel.otherwise(inside, self.padding)
 
     def transform_in(self, patch: Size, image: Size, y: Size, z: Size) -> None:
         k, (down, across) = self.k, self.transforms
-        with k.grid(self.pieces) as (a, b):
+        with k.grid(self.pieces) as (tap, a, b):
             with k.loop(down.points) as i:
                 line = y + (a * down.taps + i) * self.down.dilation
                 for j in range(self.side):
                     pixel = self.pointer(
-                        image, line, z + (b * across.taps + j) * self.across.dilation
+                        image, tap, line, z + (b * across.taps + j) * self.across.dilation
                     )
                     (self.pixels + (i * self.side + j)).store_pointer(pixel)
             for span in k.spans(self.channels, lanes=self.tile.lanes * self.cell):
                 rows = ([self.pixel(n, span) for n in row] for row in self.point_rows())
-                start = (a * self.pieces[1] + b) * self.channels + span.start
+                start = (
+                    (tap * self.pieces[1] + a) * self.pieces[2] + b
+                ) * self.channels + span.start
                 for point, value in both_axes(into_domain, self.transforms, rows):
                     row = self.domain + (patch * self.deep + point * self.plane)
                     (row.of(value.dtype) + start).store(value)
@@ -192,12 +202,14 @@ class _Winograd:
 
     def directly(self, column: Size, image: Size, y: Size, z: Size) -> None:
         k, tile, down, across = self.k, self.tile, self.down, self.across
+        left = self.group * self.filters
         with k.grid([self.tall, self.wide]) as (i, j):
             for span in panel_spans(k, tile, column, self.filters):
                 total = k.variable(k.constant(0, F32, tile.lanes))
-                with k.grid([down.taps, across.taps, self.channels]) as (a, b, c):
-                    at = y + (i + a) * down.dilation, z + (j + b) * across.dilation
-                    row = k.at(self.taps, *(a, b)[4 - self.x.rank :], c, self.group * self.filters)
+                window = [self.through.taps, down.taps, across.taps]
+                with k.grid([*window, self.channels]) as (tap, a, b, c):
+                    at = tap, y + (i + a) * down.dilation, z + (j + b) * across.dilation
+                    row = k.at(self.taps, *(tap, a, b)[5 - self.x.rank :], c, left)
                     weights = span.load(row + span.start)
                     total.set(fma((self.pointer(image, *at) + c).load(), weights, total.get()))
                 place = (i * self.wide + j) * tile.width + span.start - column

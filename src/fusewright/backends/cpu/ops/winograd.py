@@ -1,6 +1,7 @@
 """A convolution of stride 1 that carries its filters in Winograd's domain as well.
 
 The transforms are for 3 taps. A longer window is cut into such pieces, which add to the channels.
+Of three axes the first is not transformed, and each of its taps is a piece.
 Groups follow from the shapes, and the panels of one come after those of another.
 """
 
@@ -76,18 +77,17 @@ def transforms_of(conv: Node) -> list[Transform]:
     return [Transform(length, conv.output.dtype.kind == "i") for length in conv.attrs["patch"]]
 
 
-def as_two(along_axes: Sequence[int]) -> tuple[int, int]:
-    """A convolution along one axis is taken as one of images that have one line."""
-    *down, across = along_axes
-    return math.prod(down), across
+def as_three(along_axes: Sequence[int]) -> list[int]:
+    """A convolution along fewer axes is taken as one of volumes with one slice, or one line."""
+    return [1, 1, *along_axes][-3:]
 
 
 def _in_domain(taps: Array, transforms: Sequence[Transform]) -> Array:
-    """[height, width, C, O] as [points * pieces * C, O]."""
-    (down, across), (height, width, *others) = transforms, taps.shape
-    spare = [(0, -height % down.taps), (0, -width % across.taps), (0, 0), (0, 0)]
-    padded = np.pad(taps, spare) if spare != [(0, 0)] * 4 else taps
-    cut = padded.reshape(down.pieces(height), down.taps, across.pieces(width), across.taps, *others)
+    """[slices, height, width, C, O] as [points * pieces * C, O]."""
+    (down, across), (_, height, width, *others) = transforms, taps.shape
+    spare = [(0, 0), (0, -height % down.taps), (0, -width % across.taps), (0, 0), (0, 0)]
+    padded = np.pad(taps, spare) if spare != [(0, 0)] * 5 else taps
+    cut = padded.reshape(-1, down.taps, across.pieces(width), across.taps, *others)
     flat = cut.transpose(1, 3, 0, 2, 4, 5).reshape(down.taps * across.taps, -1)
     both_axes = np.kron(down.of_filters(), across.of_filters())
     both_axes = both_axes.round() if down.whole else both_axes
@@ -108,7 +108,7 @@ def winograd_conv(
     assert w.data is not None
     taps = np.ascontiguousarray(np.moveaxis(w.data, (0, 1), (-1, -2)))
     transforms = [Transform(length, w.dtype.kind == "i") for length in patch]
-    transformed = _in_domain(taps.reshape(*as_two(taps.shape[:-2]), *taps.shape[-2:]), transforms)
+    transformed = _in_domain(taps.reshape(*as_three(taps.shape[:-2]), *taps.shape[-2:]), transforms)
     by_group = transformed.reshape(len(transformed), conv.attrs["group"], -1).swapaxes(0, 1)
     packed = pack(b, b.constant(by_group), width)
     panels = b.Reshape(packed, shape=(dims.prod(packed.shape[:2]), *packed.shape[2:]))

@@ -14,7 +14,7 @@ from fusewright.backends.cpu.codegen.dot import I8, I16
 from fusewright.backends.cpu.codegen.vector import F32, I32
 from fusewright.backends.cpu.kernels.tile import Tile
 from fusewright.backends.cpu.kernels.winograd import block_patches
-from fusewright.backends.cpu.ops.winograd import Transform, as_two, winograd_conv
+from fusewright.backends.cpu.ops.winograd import Transform, as_three, winograd_conv
 from fusewright.backends.cpu.passes import bfloat
 from fusewright.backends.cpu.passes.integer import multiplies_bytes
 from fusewright.backends.cpu.passes.pairs import may_pair, pair_rules
@@ -56,13 +56,13 @@ def cycles(
     images, *size, filters = (max(context.estimate(n), 1) for n in conv.output.shape)
     channels, *window = dims.static(conv.inputs[1].shape[1:])
     filters = max(filters // conv.attrs["group"], 1)
-    tile, transforms = Tile.best(target, weights, filters), [Transform(n) for n in patch]
+    tile, transforms = Tile.best(target, weights, filters), [Transform(n) for n in (1, *patch)]
     vectors = math.ceil(filters / tile.width) * tile.vectors
     points = math.prod(t.points for t in transforms)
-    pieces = math.prod(map(Transform.pieces, transforms, as_two(window)))
-    apart = as_two(conv.attrs["dilations"] if patch != DIRECT else [1])
+    pieces = math.prod(map(Transform.pieces, transforms, as_three(window)))
+    apart = [1, *as_three(conv.attrs["dilations"] if patch != DIRECT else [1])[1:]]
     patches = images * math.prod(
-        dims.static(map(Transform.patches, transforms, as_two(size), apart))
+        dims.static(map(Transform.patches, transforms, as_three(size), apart))
     )
     cells = pieces * channels // tile.micro.cell
     weight_bytes = 4 * points * cells * vectors * tile.lanes
@@ -85,11 +85,11 @@ def cycles(
 def _patches(conv: Node) -> list[tuple[int, int]]:
     """Those that could serve `conv`."""
     attrs, w = conv.attrs, conv.inputs[1]
-    if {*attrs["strides"]} != {1} or w.rank > 4 or w.size == 0:
+    if {*attrs["strides"]} != {1} or w.rank > 5 or w.size == 0:
         return []
     if attrs["group"] > 1 and not dims.proves_at_most(SMALLEST_GROUP, w.shape[1]):
         return []
-    window = as_two(dims.static(w.shape[2:]))
+    window = as_three(dims.static(w.shape[2:]))[1:]
     fitting = (
         p for p in PATCHES if all(n == 1 or taps > 1 for n, taps in zip(p, window, strict=True))
     )
