@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from fusewright.backends.cpu.codegen.memory import Pointer
 from fusewright.backends.cpu.kernels import sliding
@@ -122,4 +123,5 @@ def _by_pointers(k: Kernel) -> None:
                 yield flatten(tap, window), pointer
 
     sizes = attrs["group"], dims.prod(pixels), math.prod(window), depth, each
-    multiply(k, Product(*sizes, left, lambda g: g, lambda g: (0, g * each), (joined, channels)))
+    product = Product(*sizes, left, lambda g: g, lambda g: (0, g * each), (joined, channels))
+    multiply(k, replace(product, zeros=padding) if "skips_padding" in attrs else product)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
 from fusewright.backends.cpu.calling import THREADS
 from fusewright.backends.cpu.codegen.memory import CACHE_LINE, Pointer
-from fusewright.backends.cpu.codegen.vector import BF16, F16, F32, I32, I64, U8, Vec
+from fusewright.backends.cpu.codegen.vector import BF16, BOOL, F16, F32, I32, I64, U8, Vec
 from fusewright.backends.cpu.kernels.elements import finish, prefetch_row
 from fusewright.backends.cpu.kernels.kernel import Kernel, Span
 from fusewright.backends.cpu.kernels.tile import Tile
@@ -41,6 +42,8 @@ class Product:
     """How many of the weights' taps are taken as one here, and the depth of each."""
     compute_row: Callable[[Size, Size, Pointer], None] | None = None
     """Writes the row for (batch, row) at an address. None if the rows lie in memory."""
+    zeros: Pointer | None = None
+    """A tile may skip a tap for which `left` gives this address in all its rows."""
 
 
 class Panel(Protocol):
@@ -177,23 +180,31 @@ def multiply_block(
             out = sums if chunks == 1 else sums + t * tile_size
             ahead = tile.spread(right + taps * depth * tile.row_length, taps * depth, t, tile_count)
             entries = table + first_tap * tile.rows
-            if half:
-                _widen_rows(k, tile, entries, height, taps, depth)
-            tile.multiply(
-                k,
-                out,
-                entries,
-                right,
-                rows=height,
-                depth=depth,
-                taps=taps,
-                resume=chunk,
-                ahead=None if widened else ahead,
-            )
+            multiply_taps = partial(tile.multiply, k, out, rows=height, depth=depth)
+            if p.zeros is None or half:
+                if half:
+                    _widen_rows(k, tile, entries, height, taps, depth)
+                multiply_taps(
+                    entries, right, taps=taps, resume=chunk, ahead=None if widened else ahead
+                )
+            else:
+                with k.loop(taps) as tap:
+                    rows, weights = entries + tap * tile.rows, right + tap * depth * tile.row_length
+                    needed = _any_other(k, rows, height, p.zeros.of(tile.dtype) + first_cell)
+                    later = ahead[0] + tap * depth * ahead[1], ahead[1]
+                    multiply_taps(rows, weights, taps=needed, resume=chunk + tap, ahead=later)
             with k.when(last):
                 if tile.micro.saturates:
                     _add_excess(k, p, tile, out, table, height, panel_number, first_cell)
                 finish_tile(k, tile, out, top + first_row, height, left, column, p.columns)
+
+
+def _any_other(k: Kernel, entries: Pointer, count: Size, than: Pointer) -> Size:
+    """1 if one of `count` pointers is not `than`, and else 0."""
+    found = k.variable(k.constant(False, BOOL))
+    with k.loop(count) as i:
+        found.set(found.get() | ((entries + i).load() != than.address()))
+    return k.name(found.get().to(I64), 0, 1)
 
 
 def _add_excess(

@@ -152,6 +152,7 @@ def _expand_conv(
     filters: Any,
     parts: int = 1,
     paired: bool = False,
+    skips_padding: bool = False,
     **attrs: Any,
 ) -> Value:
     fill, excess = optional_inputs(others)

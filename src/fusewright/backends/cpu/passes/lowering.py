@@ -19,6 +19,7 @@ from fusewright.backends.cpu.ops.places import non_zero
 from fusewright.backends.cpu.ops.small_groups import has_small_groups, small_group_conv
 from fusewright.backends.cpu.passes import bfloat, packing
 from fusewright.backends.cpu.passes.integer import integer_rules
+from fusewright.backends.cpu.passes.padding import share_multiplied
 from fusewright.backends.cpu.support import SUPPORT, is_native
 from fusewright.backends.cpu.targets import Target
 from fusewright.ir import dims
@@ -154,7 +155,8 @@ def _packing_rules(target: Target) -> list[Rule]:
         if w.data is None and x.rank == 4 and root.attrs["group"] == 1:
             # Training's kernels round their input as they stage it, and have no other unit.
             return packing.packed_conv(b, replace(target, tiles=False), x, narrow, root.attrs)
-        return packing.packed_conv(b, target, rounded, narrow, root.attrs)
+        skips = {"skips_padding": True} if share_multiplied(context, root) < 1 else {}
+        return packing.packed_conv(b, target, rounded, narrow, {**root.attrs, **skips})
 
     return [*integer_rules(target), pack_matmul, pack_conv]
 

@@ -11,6 +11,7 @@ from fusewright.backends.cpu.codegen.vector import F32, HALVES
 from fusewright.backends.cpu.kernels.pair_tile import PairTile
 from fusewright.backends.cpu.kernels.tile import Tile
 from fusewright.backends.cpu.ops import packed, pairs
+from fusewright.backends.cpu.passes.padding import share_multiplied
 from fusewright.backends.cpu.targets import Target
 from fusewright.ir import dims
 from fusewright.ir.builder import Builder
@@ -78,6 +79,7 @@ def pair_rules(target: Target, magnifier: Callable[[Node], Node | None]) -> list
         if w.dtype != F32 or root.attrs["group"] != 1 or w.shape[1] in range(pairs.RUN):
             return None
         filters, terms = dims.static([w.shape[0], dims.prod(w.shape[1:])])
+        require(share_multiplied(context, root) == 1, "skipping its padding saves more")
         require_fit(context, root, w, terms, filters)
         others = operands(b, packed.filter_matrices(b, w, 1))
         return b.packed_conv(x, *others, filters=w.shape, paired=True, **root.attrs)

@@ -17,6 +17,7 @@ from fusewright.backends.cpu.kernels.winograd import block_patches
 from fusewright.backends.cpu.ops.winograd import Transform, as_three, winograd_conv
 from fusewright.backends.cpu.passes import bfloat
 from fusewright.backends.cpu.passes.integer import multiplies_bytes
+from fusewright.backends.cpu.passes.padding import share_multiplied
 from fusewright.backends.cpu.passes.pairs import may_pair, pair_rules
 from fusewright.backends.cpu.passes.resunit import RESUNIT
 from fusewright.backends.cpu.targets import Target
@@ -73,7 +74,7 @@ def cycles(
     arithmetic = patches * points * (cells + overhead) * vectors / 2 * each
     streaming = weight_bytes / MEMORY_BYTES_PER_CYCLE
     if patch == DIRECT:
-        return max(arithmetic, streaming)
+        return max(arithmetic * share_multiplied(context, conv), streaming)
     if weight_bytes > target.cache_bytes:
         blocks = math.ceil(patches / block_patches(target, tile, points, cells, filters))
         streaming += max(blocks - 2, 0) * weight_bytes / CACHE_BYTES_PER_CYCLE
