@@ -82,6 +82,29 @@ def test_integer_products_are_exact():
     )
 
 
+@st.composite
+def small_groups(draw):
+    b, group = scan.ProgramBuilder(), draw(st.sampled_from([8, 6, 7, 17]))
+    channels, each = (draw(st.sampled_from([4, 2, 1, 3, 8])) for _ in range(2))
+    x = centered(draw, b, b.data, ["n", group * channels, 7, 9], [[]])
+    w = b.weights([group * each, channels, 3, 3], -128, 127, INT32)
+    return b.program(b.Conv(x, w, **window(draw, 2, group)), runs(n=[2]))
+
+
+def test_small_groups_stay_exact_when_they_are_joined():
+    scan_kernels(small_groups(), uses="packed_conv", examples=30)
+
+
+@pytest.mark.parametrize(("group", "each", "left"), [(32, 4, 8), (6, 4, 2), (7, 4, 7), (4, 16, 4)])
+def test_joined_groups_fill_a_vector(group, each, left):
+    b = scan.ProgramBuilder()
+    x = b.Cast(b.data([1, group * each, 9], dtype="uint8"), to=INT32)
+    w = b.weights([group * each, each, 1], -128, 127, INT32)
+    graph = b.finish(b.Conv(x, w, group=group, strides=[1], dilations=[1], pads=[0, 0]))
+    nodes = fw.compile(graph, backend=BACKENDS["avx512"]).graph.walk()
+    assert [node.attrs["group"] for node in nodes if "group" in node.attrs] == [left]
+
+
 @pytest.mark.parametrize("target", BACKENDS)
 @pytest.mark.parametrize("weight", [127, -128, 64, -64, 65])
 def test_the_largest_sums_do_not_saturate(target, weight):

@@ -6,6 +6,8 @@ sides are widened to 16 bits, two to a lane, which is exact everywhere.
 
 from __future__ import annotations
 
+import numpy as np
+
 from fusewright.backends.common.integers import (
     Bytes,
     as_bytes,
@@ -21,6 +23,7 @@ from fusewright.backends.cpu.passes.packing import packed_conv, packed_matmul
 from fusewright.backends.cpu.passes.saturation import mostly_safe
 from fusewright.backends.cpu.support import is_native
 from fusewright.backends.cpu.targets import Target
+from fusewright.ir import dims
 from fusewright.ir.builder import Builder
 from fusewright.ir.graph import Node, Value
 from fusewright.passes.patterns import op
@@ -32,6 +35,21 @@ def multiplies_bytes(target: Target, weights: Value | None, summed: int) -> bool
     if (micro := micro_kernel(target, I8)) is None or weights is None or weights.data is None:
         return False
     return not micro.saturates or mostly_safe(weights.data, summed)
+
+
+def _wider_groups(b: Builder, w: Value, group: int, lanes: int) -> tuple[Value, int]:
+    """Filters for fewer groups, each of which fills a vector. They are 0 off the diagonal.
+
+    Floats cannot do this, as a NaN would reach the neighbouring groups.
+    """
+    filters, channels, *window = dims.static(w.shape)
+    each = filters // group
+    joined = max((n for n in range(1, lanes // max(each, 1) + 1) if group % n == 0), default=1)
+    if joined == 1 or w.data is None:
+        return w, group
+    blocks = w.data.reshape(group // joined, joined, each, channels, *window)
+    wide = np.einsum("gafc...,ab->gafbc...", blocks, np.eye(joined, dtype=w.dtype))
+    return b.constant(wide.reshape(filters, joined * channels, *window)), group // joined
 
 
 def integer_rules(target: Target) -> list[Rule]:
@@ -72,16 +90,17 @@ def integer_rules(target: Target) -> list[Rule]:
         found = as_bytes(b, x) if x.dtype == I32 and is_native(root) else None
         if found is None or is_depthwise(w.shape, root.attrs["group"]):
             return None
-        narrow = narrowed(b, w, I8)
+        w, group = _wider_groups(b, w, root.attrs["group"], target.lanes)
+        narrow, attrs = narrowed(b, w, I8), {**root.attrs, "group": group}
         if narrow and found.zero.size == 1 and multiplies_bytes(target, narrow, 1):
             left = operand(b, found)
             zero = b.Reshape(left.zero, shape=())
             total = packed_conv(
-                b, target, left.x, narrow, root.attrs, None if zero.scalar == 0 else zero
+                b, target, left.x, narrow, attrs, None if zero.scalar == 0 else zero
             )
             sums = b.Reshape(b.ReduceSum(w, axes=range(1, w.rank)), shape=w.shape[:1])
             return less_zero_point(b, total, zero, sums)
         wide = narrowed(b, w, I16)
-        return wide and packed_conv(b, target, b.Cast(x, to=I16), wide, root.attrs)
+        return wide and packed_conv(b, target, b.Cast(x, to=I16), wide, attrs)
 
     return [narrow_matmul, narrow_conv]
