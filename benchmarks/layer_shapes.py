@@ -216,8 +216,9 @@ def _layers() -> Iterator[Layer]:
     yield conv("large", 3, 64, (224, 224), (7, 7), (2, 2))
     for c, side, k, g in ((128, 56, 3, 32), (256, 28, 3, 32), (96, 28, 3, 4), (240, 28, 1, 3)):
         yield conv("grouped", c, c, (side, side), (k, k), g=g)
+    yield conv("grouped", 128, 128, (28, 28), (3, 3), g=2)
     yield conv("grouped", 32, 64, (56, 56), (3, 3), (2, 2), g=32)
-    for c, side, g, d in ((64, 40, 1, 2), (128, 32, 1, 6), (192, 32, 192, 2)):
+    for c, side, g, d in ((64, 40, 1, 2), (128, 32, 1, 6), (192, 32, 192, 2), (256, 33, 1, 24)):
         yield conv("dilated", c, c, (side, side), (3, 3), g=g, d=d)
     yield transposed(24, 24, (80, 80), 2, 2)
     yield transposed(24, 1, (160, 160), 2, 2)
@@ -229,6 +230,8 @@ def _layers() -> Iterator[Layer]:
     yield conv("1-D", 80, 256, (500,), (3,), (2,))
     yield conv("1-D", 256, 256, (200,), (31,), g=256)
     yield conv("1-D", 1, 64, (16000,), (11,), (5,))
+    yield conv("3-D", 32, 32, (16, 32, 32), (3, 3, 3))
+    yield conv("3-D", 64, 64, (8, 28, 28), (3, 1, 1))
     yield from (excite(16, (56, 56)), excite(96, (80, 80)), excite(240, (14, 14)))
     yield excite(576, (7, 7))
     yield inverted(16, 64, (112, 112), 3)
