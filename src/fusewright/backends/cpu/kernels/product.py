@@ -181,12 +181,11 @@ def multiply_block(
             ahead = tile.spread(right + taps * depth * tile.row_length, taps * depth, t, tile_count)
             entries = table + first_tap * tile.rows
             multiply_taps = partial(tile.multiply, k, out, rows=height, depth=depth)
+            if half:
+                _widen_rows(k, tile, entries, height, taps, depth)
             if p.zeros is None or half:
-                if half:
-                    _widen_rows(k, tile, entries, height, taps, depth)
-                multiply_taps(
-                    entries, right, taps=taps, resume=chunk, ahead=None if widened else ahead
-                )
+                later = None if widened else ahead
+                multiply_taps(entries, right, taps=taps, resume=chunk, ahead=later)
             else:
                 with k.loop(taps) as tap:
                     rows, weights = entries + tap * tile.rows, right + tap * depth * tile.row_length
