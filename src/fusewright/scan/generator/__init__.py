@@ -12,6 +12,7 @@ from fusewright.scan.generator import (  # noqa: F401 (They register their patte
     control,
     identities,
     integers,
+    layouts,
     masks,
     old_opsets,
     products,

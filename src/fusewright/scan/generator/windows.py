@@ -245,3 +245,14 @@ def wide_convolution(d: Draft) -> None:
     y = d.Conv(x, w, d.weights(filters), pads=pads, strides=strides)
     if not infinite:
         _folded_into(d, y)
+
+
+@plant(float32_only=True)
+def wide_in_other_ways(d: Draft) -> None:
+    """As large, but in groups, over a volume, or so dilated that most taps are on the padding."""
+    group, rank, apart = d.pick((2, 2, 1), (3, 1, 2), (1, 3, 1), (2, 3, 1), (1, 2, 9), (2, 2, 40))
+    channels, filters = d.pick(64, 70) if apart > 2 else d.pick(16, 33), d.pick(16, 24, 40)
+    sides = (d.pick(d.between(4, 11), Free(1, 11)) for _ in range(rank))
+    x = d.input(Free(0, 2), group * channels, *sides)
+    w = parameters(d, group * filters, channels, *[3] * rank, fan_in=3**rank * channels)
+    _folded_into(d, d.Conv(x, w, group=group, dilations=[apart] * rank, pads=[apart] * 2 * rank))
