@@ -10,7 +10,7 @@ from fusewright.scan.generator.products import parameters
 
 def _mixed(d: Draft, x: Traced, filters: int) -> Traced:
     window = [1] * (x.rank - 2)
-    return d.Conv(x, parameters(d, filters, x.shape[1], *window, fan_in=x.fixed(1)))
+    return d.op("Conv", x, parameters(d, filters, x.shape[1], *window, fan_in=x.fixed(1)))
 
 
 def _features(d: Draft, channels: int) -> Traced:
@@ -21,7 +21,7 @@ def _features(d: Draft, channels: int) -> Traced:
 def _with_channels(d: Draft, x: Traced, images: Traced, *channels: int) -> Traced:
     """`x` in the shape of `images`, but with these axes for their channels."""
     shape = d.Concat(d.Shape(images, end=1), list(channels), d.Shape(images, start=2), axis=0)
-    return d.Reshape(x, shape)
+    return d.op("Reshape", x, shape)
 
 
 @plant(float32_only=True)
