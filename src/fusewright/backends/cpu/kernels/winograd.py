@@ -31,7 +31,7 @@ from fusewright.backends.cpu.ops.winograd import Transform, as_three, transforms
 from fusewright.backends.cpu.targets import Target
 from fusewright.ir import dims
 from fusewright.ir.dims import Size
-from fusewright.ir.expr import Index, unflatten
+from fusewright.ir.expr import Index, flatten, unflatten
 from fusewright.ops.window import Axis, window_axes
 from fusewright.passes.fusion import loads_nothing
 
@@ -127,9 +127,7 @@ class _Winograd:
                     (self.pixels + (i * self.side + j)).store_pointer(pixel)
             for span in k.spans(self.channels, lanes=self.tile.lanes * self.cell):
                 rows = ([self.pixel(n, span) for n in row] for row in self.point_rows())
-                start = (
-                    (tap * self.pieces[1] + a) * self.pieces[2] + b
-                ) * self.channels + span.start
+                start = flatten((tap, a, b), self.pieces) * self.channels + span.start
                 for point, value in both_axes(into_domain, self.transforms, rows):
                     row = self.domain + (patch * self.deep + point * self.plane)
                     (row.of(value.dtype) + start).store(value)

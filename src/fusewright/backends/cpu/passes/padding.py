@@ -28,8 +28,8 @@ def share_multiplied(context: Context, conv: Node) -> float:
     attrs = {**conv.attrs, "pads": [context.estimate(pad) for pad in conv.attrs["pads"]]}
     axes, share = window_axes(sizes, dims.static(w.shape[2:]), **attrs), 1.0
     for axis in axes:
-        outputs, size, before = dims.static([axis.outputs, axis.size, axis.before])
-        starts = np.arange(axis.taps) * axis.dilation - before
+        outputs, size = dims.static([axis.outputs, axis.size])
+        starts = np.array([axis.source(0, tap) for tap in range(axis.taps)])
         first, end = (np.clip(-((starts - n) // axis.stride), 0, outputs) for n in (0, size))
         inside = (end - first) + (NEIGHBOURS - 1) * (end > first) * (axis is axes[-1])
         share *= np.minimum(inside, outputs).mean() / outputs if outputs > 0 else 1
